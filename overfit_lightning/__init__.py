@@ -1,0 +1,54 @@
+"""Lightning callbacks that measure overfitting, steer regularisation and stop in time."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from overfit_lightning import rules, schedules
+from overfit_lightning.curves.arguments import OverfitWarning
+from overfit_lightning.curves.diagnosis import Diagnosis, Verdict, diagnose
+from overfit_lightning.curves.history import History
+from overfit_lightning.curves.referee import replay
+
+if TYPE_CHECKING:
+    from overfit_lightning.callbacks.dropout_scheduler import DropoutScheduler
+    from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
+    from overfit_lightning.callbacks.gap_monitor import GapMonitor
+    from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
+    from overfit_lightning.report.figure import plot_history
+
+__all__ = [
+    "Diagnosis",
+    "DivergenceEarlyStopping",
+    "DropoutScheduler",
+    "GapMonitor",
+    "History",
+    "OverfitWarning",
+    "Verdict",
+    "WeightDecayScheduler",
+    "diagnose",
+    "plot_history",
+    "replay",
+    "rules",
+    "schedules",
+]
+
+# These take seconds to import, which work on recorded curves should not pay.
+_LAZY = {
+    "DivergenceEarlyStopping": "callbacks.early_stopping",
+    "DropoutScheduler": "callbacks.dropout_scheduler",
+    "GapMonitor": "callbacks.gap_monitor",
+    "WeightDecayScheduler": "callbacks.weight_decay_scheduler",
+    "plot_history": "report.figure",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "demo":
+        return import_module(f"{__name__}.demo")
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

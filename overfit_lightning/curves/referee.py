@@ -1,0 +1,96 @@
+"""Runs a stopping rule over checks, the same way for a live run and a recorded one."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import is_dataclass
+
+from overfit_lightning.curves.arguments import require_count
+from overfit_lightning.curves.divergence import Divergence
+from overfit_lightning.curves.history import Check, History, require_history
+from overfit_lightning.curves.rules import Plan, Rule
+
+RuleLike = Rule | Callable[[History], bool | str | None]
+
+
+class Referee:
+    """Adds to any rule what all share: the record, a warm-up, and a stop on non-finite values."""
+
+    def __init__(
+        self, rule: RuleLike | None, like: History, *, warmup: int = 0, check_finite: bool = True
+    ) -> None:
+        self.history = like.emptied()
+        self._warmup, self._check_finite = warmup, check_finite
+        self._rule = Divergence() if rule is None else rule
+        if isinstance(self._rule, Rule):
+            self._rule = copy.deepcopy(self._rule)
+            self._rule.start()
+
+    def add(self, check: Check, plan: Plan) -> str | None:
+        """Record the next check, and give the reason to stop after it, if there is one."""
+        history = self.history
+        history.append(check)
+        if not history.is_finite_at(-1):
+            if not self._check_finite:
+                return None
+            if math.isfinite(check.val):
+                return "the loss is not finite"
+            return f"{history.name} is not finite ({check.val})"
+        if isinstance(self._rule, Rule):
+            answer: bool | str | None = self._rule.reason_to_stop(history, plan)
+        else:
+            answer = self._rule(history)
+        if not answer or len(history) <= self._warmup:
+            return None
+        return answer if isinstance(answer, str) else f"{describe_rule(self._rule)} said to stop"
+
+
+def replay(
+    history: History,
+    rule: RuleLike | None = None,
+    *,
+    budget: int | None = None,
+    warmup: int = 0,
+    check_finite: bool = True,
+) -> int:
+    """The index of the last check that a run under ``rule`` would have trained.
+
+    Args:
+        history: A recorded run.
+        rule: As for ``DivergenceEarlyStopping``; ``None`` is the default rule.
+        budget: The checks that were planned, or ``None`` if the rule is not to know.
+        warmup: The first checks, during which the rule cannot stop the run.
+        check_finite: Stop at a value that is not finite.
+
+    Example:
+        >>> from overfit_lightning.rules import Patience
+        >>> replay(History(val=[3, 2, 2.5, 2.6, 1]), Patience(2))
+        3
+    """
+    require_history(history)
+    require_rule(rule)
+    require_count("warmup", warmup, minimum=0)
+    if budget is not None:
+        require_count("budget", budget)
+    if not history:
+        raise ValueError("The history has no validation checks to replay.")
+    referee = Referee(rule, history, warmup=warmup, check_finite=check_finite)
+    plan = Plan(budget)
+    last = min(len(history), budget or len(history)) - 1
+    stops = (index for index in range(last + 1) if referee.add(history.check_at(index), plan))
+    return next(stops, last)
+
+
+def require_rule(rule: object) -> None:
+    is_function = callable(rule) and not isinstance(rule, type)
+    if not (rule is None or isinstance(rule, Rule) or is_function):
+        raise TypeError(
+            f"`rule` must be a rule such as Patience(10), or a function of a History, got {rule!r}."
+        )
+
+
+def describe_rule(rule: RuleLike | None) -> str:
+    """A description that is the same in every process, which a plain repr is not."""
+    if rule is None or is_dataclass(rule):
+        return repr(rule)
+    return getattr(rule, "__name__", type(rule).__name__)
