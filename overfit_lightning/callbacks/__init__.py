@@ -1,0 +1,1 @@
+"""The callbacks, one a file, and the measuring code that they share."""

@@ -1,0 +1,137 @@
+"""What every callback shares: both namespaces, a fresh start per fit, and versioned state."""
+
+import warnings
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from tqdm import tqdm
+
+from overfit_lightning.callbacks import ranks
+from overfit_lightning.curves.arguments import OverfitWarning
+
+if TYPE_CHECKING:
+    # The hooks are typed for one namespace; the other's have the same shape.
+    class _OtherCallback: ...
+
+else:
+    from pytorch_lightning import Callback as _OtherCallback
+
+FORMAT_VERSION = 1
+
+
+class OverfitCallback(Callback, _OtherCallback, ABC):
+    """Keeps a callback's settings apart from the state of its current fit."""
+
+    # Attributes that point into a running fit. They are None outside one, and in copies.
+    _LIVE: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+        self._stage: str | None = None
+        self._address = ranks.register(self)
+        self._start_afresh()
+
+    @abstractmethod
+    def _reset(self) -> None:
+        """Set the state of a fit that has not begun."""
+
+    @abstractmethod
+    def _identity(self) -> dict[str, Any]:
+        """The settings that tell two instances in one Trainer apart."""
+
+    @abstractmethod
+    def _save(self) -> dict[str, Any]:
+        """The state, as plain values and tensors."""
+
+    @abstractmethod
+    def _load(self, state: dict[str, Any]) -> None: ...
+
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Called once when the fit ends, whether or not by an exception."""
+
+    def _results(self) -> dict[str, Any]:
+        """The state that a spawned fit hands back to its parent process."""
+        return self.state_dict()
+
+    # Lightning reads this for every hook of every step.
+    @cached_property
+    def state_key(self) -> str:
+        return self._generate_state_key(**self._identity())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self._save()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Testing an earlier checkpoint must not wind back the results of the fit.
+        if self._stage not in (None, "fit"):
+            return
+        if (version := state_dict.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"{type(self).__name__} reads state of format {FORMAT_VERSION}, and this "
+                f"checkpoint has format {version!r}. Upgrade overfit-lightning."
+            )
+        self._load(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stage = "fit" if stage == "fit" else "other"
+        if stage != "fit":
+            return
+        # Checkpoint state is loaded after this hook, so a resume loses nothing.
+        self._start_afresh()
+        if [other.state_key for other in self._peers(trainer)].count(self.state_key) > 1:
+            raise ValueError(f"The Trainer has {self.state_key} twice. Remove one.")
+        ranks.return_to_parent(trainer, self._address, self._results)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish(trainer, pl_module)
+        self._release()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._release()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if self._stage == "fit":
+            self._finish(trainer, pl_module)
+        self._release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning attaches the module's logging methods, which would drag the module along.
+        state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
+        return state | dict.fromkeys((*self._LIVE, "_stage"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._address = ranks.register(self, self._address)
+
+    def _start_afresh(self) -> None:
+        vars(self).update(dict.fromkeys(self._LIVE))
+        self._reset()
+
+    def _release(self) -> None:
+        vars(self).update(dict.fromkeys((*self._LIVE, "_stage")))
+
+    def _peers(self, trainer: Trainer) -> list[Self]:
+        """The Trainer's callbacks of this class, this one included."""
+        return [other for other in callbacks_of(trainer) if isinstance(other, type(self))]
+
+    def _say(self, trainer: Trainer, message: str) -> None:
+        if self.verbose and trainer.is_global_zero:
+            # Unlike print, this does not tear a progress bar.
+            tqdm.write(f"{type(self).__name__}: {message}")
+
+    def _warn(self, trainer: Trainer, message: str) -> None:
+        if trainer.is_global_zero:
+            warnings.warn(f"{type(self).__name__}: {message}", OverfitWarning, stacklevel=2)
+
+
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """``isinstance`` by name, since each Lightning namespace has its own classes."""
+    return any(cls.__name__ in class_names for cls in type(instance).__mro__)

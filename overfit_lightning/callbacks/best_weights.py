@@ -1,0 +1,92 @@
+"""Keeps the weights that scored best, and makes them the ones that the Trainer hands out."""
+
+import copy
+from itertools import count
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from overfit_lightning.callbacks.base import callbacks_of, is_a
+
+Weights = dict[str, Any]
+
+_NEVER_SWAP = ("OverfitCallback", "ProgressBar", "Checkpoint", "EarlyStopping")
+
+
+def copy_weights(module: LightningModule) -> Weights:
+    """The module's state, copied to the CPU. Tied weights are copied once."""
+    copies: dict[int, Tensor] = {}
+    weights = {}
+    for name, value in module.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            weights[name] = copy.deepcopy(value)
+        elif not torch.nn.parameter.is_lazy(value):
+            if id(value) not in copies:
+                copies[id(value)] = value.detach().to("cpu", copy=True)
+            weights[name] = copies[id(value)]
+    return weights
+
+
+def exchange_weights(module: LightningModule, weights: Weights) -> Weights:
+    """Load ``weights`` into the module, and return those that it held."""
+    previous = copy_weights(module)
+    # Starting from the module's own state keeps the layer versions that loading consults.
+    state = module.state_dict()
+    state.update(weights)
+    module.load_state_dict(state, strict=False)
+    return previous
+
+
+def may_swap_after_scoring(trainer: Trainer, module: LightningModule) -> bool:
+    """Whether any hook could change the weights between the last batch and the score."""
+
+    def overrides(owner: object, hook: str) -> bool:
+        function = getattr(getattr(owner, hook), "__qualname__", "")
+        return function not in (f"Callback.{hook}", f"ModelHooks.{hook}")
+
+    hooks = ("on_validation_epoch_end", "on_validation_end")
+    others = [other for other in callbacks_of(trainer) if not is_a(other, *_NEVER_SWAP)]
+    return overrides(module, hooks[0]) or any(overrides(o, hook) for o in others for hook in hooks)
+
+
+def drop_running_averages(trainer: Trainer) -> None:
+    """Otherwise ``validate`` and ``save_checkpoint`` would put the final average back."""
+    for callback in callbacks_of(trainer):
+        if is_a(callback, "WeightAveraging"):
+            callback._average_model = None
+
+
+def save_as_best_checkpoint(trainer: Trainer) -> None:
+    """Point a bare ``trainer.test()`` at the module's weights, not at the last epoch's.
+
+    A ``ModelCheckpoint`` that ranks its files by a metric keeps its own idea of the best.
+    """
+    saver: Any = trainer.checkpoint_callback
+    if not is_a(saver, "ModelCheckpoint") or saver.monitor or saver.save_top_k == 0:
+        return
+    versions = (f"-v{number}" if number else "" for number in count())
+    paths = (f"{saver.dirpath}/best{version}{saver.FILE_EXTENSION}" for version in versions)
+    unused = next(path for path in paths if not get_filesystem(path).exists(path))
+    # Set first, because loading the file restores this attribute from it.
+    previous, saver.best_model_path = saver.best_model_path, trainer.strategy.broadcast(unused)
+    try:
+        trainer.save_checkpoint(saver.best_model_path, weights_only=saver.save_weights_only)
+    except BaseException:
+        saver.best_model_path = previous
+        raise
+
+
+class AfterOtherCallbacks(Callback):
+    """Appended to the callbacks during ``on_exception``, to act once the others have."""
+
+    def __init__(self, action: Any) -> None:
+        self._action = action
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        callbacks_of(trainer).remove(self)
+        self._action()

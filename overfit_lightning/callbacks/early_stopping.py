@@ -1,0 +1,278 @@
+"""The callback that stops the fit and hands back the best weights."""
+
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+
+from overfit_lightning.callbacks import best_weights, run_length
+from overfit_lightning.callbacks.base import callbacks_of, is_a
+from overfit_lightning.callbacks.best_weights import Weights
+from overfit_lightning.callbacks.gap_monitor import GapMonitor
+from overfit_lightning.callbacks.watcher import Reading, Watcher
+from overfit_lightning.curves.arguments import require_count
+from overfit_lightning.curves.history import History
+from overfit_lightning.curves.names import Mode
+from overfit_lightning.curves.referee import Referee, RuleLike, describe_rule, require_rule
+from overfit_lightning.curves.rules import Plan
+
+_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+
+
+class DivergenceEarlyStopping(Watcher):
+    """Stops when more training will not help, and leaves the best weights in the model.
+
+    Args:
+        monitor: The validation metric to watch. By default, the loss.
+        mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
+        rule: One of ``ol.rules``, or a function that takes the :class:`History` and returns
+            true, or a reason, to stop. By default ``Divergence()``.
+        restore_best_weights: Keep a copy of the best weights on the CPU, and load it when the
+            fit ends, for whatever reason.
+        warmup: The first validation checks, during which the rule cannot stop the run.
+        check_finite: Stop when the metric or the loss is not finite, even in the warm-up.
+        verbose: Print which metric was chosen, why the run stopped and what was restored.
+
+    Attributes:
+        reason: Why this callback stopped the fit, or ``None`` if it did not.
+        stopped_epoch: The epoch in which it did, counted from 0, or ``None``.
+    """
+
+    _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_candidate")
+    _candidate: Weights | None
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        mode: Mode | None = None,
+        rule: RuleLike | None = None,
+        restore_best_weights: bool = True,
+        *,
+        warmup: int = 0,
+        check_finite: bool = True,
+        verbose: bool = True,
+    ) -> None:
+        require_rule(rule)
+        require_count("warmup", warmup, minimum=0)
+        self.rule, self.restore_best_weights = rule, restore_best_weights
+        self.warmup, self.check_finite = warmup, check_finite
+        super().__init__(monitor, mode, verbose)
+
+    @property
+    def history(self) -> History:
+        """The checks that the rule has seen."""
+        return self._referee.history
+
+    @property
+    def best_score(self) -> float | None:
+        return self.history.best_value
+
+    @property
+    def best_epoch(self) -> int | None:
+        return self.history.best_epoch
+
+    def _identity(self) -> dict[str, Any]:
+        return {"monitor": self.monitor, "mode": self.mode, "rule": describe_rule(self.rule)}
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.reason: str | None = None
+        self.stopped_epoch: int | None = None
+        self._referee = self._new_referee(History())
+        self._plan = Plan()
+        self._restores = self.restore_best_weights
+        self._may_swap = True
+        # The best weights or, once the model holds those, the last: a checkpoint saved after
+        # the fit can then still resume it exactly.
+        self._weights: Weights | None = None
+        self._model_holds_best = False
+
+    def _save(self) -> dict[str, Any]:
+        return super()._save() | {
+            "settings": self._identity(),
+            "history": self.history.to_dict(),
+            "budget": self._plan.budget,
+            "reason": self.reason,
+            "stopped_epoch": self.stopped_epoch,
+            "weights": self._weights,
+            "model_holds_best": self._model_holds_best,
+        }
+
+    def _results(self) -> dict[str, Any]:
+        return self.state_dict() | {"weights": None, "model_holds_best": False}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        super()._load(state)
+        history = History.from_dict(state["history"])
+        self._plan, self._referee = Plan(state["budget"]), self._new_referee(history)
+        for index in range(len(history)):
+            self._referee.add(history.check_at(index), self._plan)
+        # A stop binds only the rule that made it, so a more patient one can go on.
+        binds = state["settings"] == self._identity()
+        self.reason = state["reason"] if binds else None
+        self.stopped_epoch = state["stopped_epoch"] if binds else None
+        self._weights, self._model_holds_best = state["weights"], state["model_holds_best"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit" or not self._restores:
+            return
+        if is_a(trainer.strategy, *_SHARDED):
+            raise ValueError(
+                f"DivergenceEarlyStopping cannot keep the weights that "
+                f"{type(trainer.strategy).__name__} shards. Pass restore_best_weights=False and "
+                "keep the best with ModelCheckpoint(monitor=...)."
+            )
+        first = next(peer for peer in self._peers(trainer) if peer.restore_best_weights)
+        if first is not self:
+            self._restores = False
+            self._warn(
+                trainer,
+                f"only the first stopper, on {first.monitor or 'the loss'}, restores its best "
+                "weights. Pass restore_best_weights=False to the others.",
+            )
+        elif any(is_a(other, "StochasticWeightAveraging") for other in callbacks_of(trainer)):
+            self._warn(
+                trainer,
+                "StochasticWeightAveraging does not validate its average as it goes, so the best "
+                "validated weights will replace it. Use WeightAveraging to have the average "
+                "scored, or pass restore_best_weights=False.",
+            )
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Take over the best weights of a run that was stopping by another rule."""
+        states = checkpoint["callbacks"]
+        claimed = {peer.state_key for peer in self._peers(trainer)}
+        for key, state in states.items() if self.state_key not in states else ():
+            if str(key).startswith(f"{type(self).__qualname__}{{") and key not in claimed:
+                same_metric = self.monitor in (
+                    state["settings"]["monitor"],
+                    state["history"]["name"],
+                )
+                if same_metric and self.mode in (None, state["history"]["mode"]):
+                    self.load_state_dict(state)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._plan = Plan(run_length.planned_checks(trainer))
+        self._may_swap = best_weights.may_swap_after_scoring(trainer, pl_module)
+        if self._model_holds_best:
+            self._exchange(pl_module)
+        if not self._restores:
+            self._weights = None
+        if self.reason and run_length.may_stop(trainer, at_epoch_end=False):
+            trainer.should_stop = True
+        else:
+            self.reason = self.stopped_epoch = None
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        # Averaged weights are swapped out again before their score is known.
+        if self._restores and self._may_swap and self._stale is not None and not self._val_rows:
+            self._candidate = best_weights.copy_weights(pl_module)
+        super().on_validation_batch_end(
+            trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
+        )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Whatever their order in the Trainer, monitors go first; each check counts only once.
+        for monitor in _gap_monitors(trainer):
+            monitor._end_check(trainer, pl_module)
+        super().on_validation_end(trainer, pl_module)
+        self._candidate = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        def finish() -> None:
+            try:
+                Watcher.on_exception(self, trainer, pl_module, exception)
+            except Exception as error:  # it must not hide the exception that ended the fit
+                self._warn(trainer, f"could not finish handing back the best weights: {error}")
+
+        if self._stage == "fit" and self._weights is not None:
+            # Checkpoints taken on exception are for resuming, and need the latest state.
+            callbacks_of(trainer).append(best_weights.AfterOtherCallbacks(finish))
+        else:
+            super().on_exception(trainer, pl_module, exception)
+
+    def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
+        self._referee = self._new_referee(History(mode=mode, name=key, train_source="running"))
+        for other in callbacks_of(trainer):
+            if not is_a(other, "ModelCheckpoint", "EarlyStopping") or other.monitor is None:
+                continue
+            if other.monitor not in (key, self.monitor) or other.mode != mode:
+                effect = (
+                    "trainer.test() without a model loads that callback's best"
+                    if is_a(other, "ModelCheckpoint")
+                    else "whichever stops first ends the fit"
+                )
+                self._warn(
+                    trainer,
+                    f"this callback watches {key} ({mode}) and {type(other).__name__} watches "
+                    f"{other.monitor} ({other.mode}); {effect}.",
+                )
+
+    def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
+        check, history = reading.check, self.history
+        for monitor in _gap_monitors(trainer):
+            measured = monitor.histories.get(history.name)
+            if measured and measured.steps[-1] == check.step:
+                check = check._replace(train=measured.train[-1])
+                history.train_source = measured.train_source
+                break
+        reason = self._referee.add(check, self._plan)
+        # A user's rule might consult a clock or a random number.
+        reason = trainer.strategy.broadcast(reason)
+        if self._restores and history.best_index == len(history) - 1:
+            self._weights = None  # freed before the next copy is made
+            self._weights = self._candidate or best_weights.copy_weights(pl_module)
+        acts = run_length.may_stop(trainer, at_epoch_end=trainer.is_last_batch)
+        if reason and acts and not self.reason:
+            self.reason, self.stopped_epoch = reason, trainer.current_epoch
+            trainer.should_stop = True
+
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in on_train_end: averaging writes there, and a finished run resumed skips it.
+        if self.reason:
+            self._say(trainer, f"stopped in epoch {self.stopped_epoch}: {self.reason}.")
+        best = self.history.best_index
+        if not self._restores:
+            return
+        if self._weights is None or best is None:
+            if self.history and not trainer.interrupted:
+                self._warn(trainer, "no best weights were kept, so the model has its last ones.")
+            return
+        if not self._model_holds_best:
+            self._exchange(pl_module)
+        averaged = any(is_a(other, "WeightAveraging") for other in callbacks_of(trainer))
+        best_weights.drop_running_averages(trainer)
+        self._say(
+            trainer,
+            f"restored the {'averaged ' * averaged}weights from {self.history.locate(best)} "
+            f"({self.history.name} {self.best_score:.4g}).",
+        )
+        # After an exception the other ranks may be gone, and saving waits for them.
+        ranks_alive = trainer.world_size == 1 or not trainer.interrupted
+        if ranks_alive and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            best_weights.save_as_best_checkpoint(trainer)
+
+    def _exchange(self, module: LightningModule) -> None:
+        assert self._weights is not None
+        self._weights = best_weights.exchange_weights(module, self._weights)
+        self._model_holds_best = not self._model_holds_best
+
+    def _new_referee(self, like: History) -> Referee:
+        return Referee(self.rule, like, warmup=self.warmup, check_finite=self.check_finite)
+
+
+def _gap_monitors(trainer: Trainer) -> list[GapMonitor]:
+    return [other for other in callbacks_of(trainer) if isinstance(other, GapMonitor)]

@@ -1,0 +1,110 @@
+"""Settles, at the first validation, which metric a callback watches and which way is better."""
+
+import math
+from dataclasses import dataclass
+
+from lightning.pytorch import Trainer
+
+from overfit_lightning.curves import names
+from overfit_lightning.curves.names import Mode
+
+RETURNED_LOSS = "val_loss"
+
+
+@dataclass(frozen=True)
+class MetricChoice:
+    """The watched metric.
+
+    Attributes:
+        key: Its name among the validation values.
+        mode: Which way is better.
+        returned_key: The name of the loss that ``validation_step`` returns, if it has one.
+        logs_returned: Whether the module logs that loss itself.
+    """
+
+    key: str
+    mode: Mode
+    returned_key: str | None
+    logs_returned: bool
+
+    @property
+    def is_loss(self) -> bool:
+        return self.key == self.returned_key or names.is_whole_loss(self.key)
+
+
+def choose_metric(
+    trainer: Trainer,
+    monitor: str | None,
+    mode: Mode | None,
+    logged: dict[str, float],
+    returned_means: list[float],
+) -> MetricChoice:
+    """``returned_means`` are the ways to average what the step returned; none if nothing."""
+    returned_key = _name_returned_loss(logged, returned_means, names.split_loader(monitor or "")[1])
+    available = list(logged)
+    if returned_key and returned_key not in logged:
+        available.append(returned_key)
+    found = f"Validation gave: {', '.join(available) or 'nothing'}."
+    if monitor is None:
+        losses = names.validation_losses(available)
+        if len(losses) != 1 and returned_key not in losses:
+            problem = f"several losses ({', '.join(losses)})" if losses else "no loss"
+            raise ValueError(
+                f"Found {problem} to watch. {found} Name a metric with monitor=, or log "
+                "'val_loss' in validation_step."
+            )
+        key = returned_key if returned_key and returned_key in losses else losses[0]
+    elif (match := _find(monitor, available)) is not None:
+        key = match
+    else:
+        problem = "was not logged"
+        if monitor in trainer.callback_metrics:
+            problem = "is not logged during validation, so it scores no particular weights"
+        raise ValueError(
+            f"The metric {monitor!r} {problem}. {found} Pass one of these as monitor=, or log "
+            "it in validation_step."
+        )
+    mode = mode or mode_of(trainer, key)
+    if mode is None:
+        raise ValueError(
+            f"It is not clear whether {key!r} should fall or rise. Pass mode='min' or mode='max'."
+        )
+    return MetricChoice(key, mode, returned_key, logs_returned=returned_key in logged)
+
+
+def mode_of(trainer: Trainer, key: str) -> Mode | None:
+    """Which way a validation metric is better, by its torchmetrics object or else its name."""
+    name = names.split_loader(key)[0]
+    for result in (trainer._results or {}).values():
+        if result.meta.name == name and not result.is_tensor:
+            higher = getattr(result.value, "higher_is_better", None)
+            if higher is not None:
+                return "max" if higher else "min"
+    return names.infer_mode(key)
+
+
+def _find(monitor: str, available: list[str]) -> str | None:
+    name, loader = names.split_loader(monitor)
+    wanted = [(name, loader), (name.removesuffix("_epoch"), loader)]
+    return next(
+        (key for form in wanted for key in available if names.split_loader(key) == form), None
+    )
+
+
+def _name_returned_loss(logged: dict[str, float], means: list[float], loader: int) -> str | None:
+    def equal_to_it(tolerance: float) -> list[str]:
+        return [
+            key
+            for key, value in logged.items()
+            if any(math.isclose(value, mean, rel_tol=tolerance) for mean in means)
+        ]
+
+    if not means:
+        return None
+    # Loose enough for a mean that the module took in half precision.
+    if same := names.validation_losses(equal_to_it(0.01)):
+        return min(same, key=lambda key: min(abs(logged[key] - mean) for mean in means))
+    returns_a_score = any(names.infer_mode(key) == "max" for key in equal_to_it(1e-5))
+    if returns_a_score or any(map(names.is_whole_loss, names.validation_losses(logged))):
+        return None
+    return RETURNED_LOSS + (f"/dataloader_idx_{loader}" if loader else "")

@@ -1,0 +1,182 @@
+"""A small fixed sample of the training data, batched as validation is."""
+
+import copy
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from overfit_lightning.callbacks import run_length
+from overfit_lightning.callbacks.base import is_a
+from overfit_lightning.callbacks.isolation import NotIsolatedError, Snapshot
+
+MIN_ROWS, MAX_ROWS = 512, 4096
+_SHARE_OF_TRAINING = 0.03
+_MIN_BATCH_LIMIT = 16
+_MAX_KEPT_BYTES = 2**28
+_WHOLE_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+
+
+class TrainSample:
+    """Batches of training data that can be read again without disturbing the fit's own loader.
+
+    They are loaded once and kept, unless they are large.
+    """
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self._loader = loader
+        self._kept: list[Any] | None = None
+        kept, size = [], 0
+        for batch in self:
+            kept.append(batch)
+            size += _bytes_in(batch)
+            if size > _MAX_KEPT_BYTES and isinstance(loader, Sized):
+                self.length = len(loader)
+                return
+            if size > 4 * _MAX_KEPT_BYTES:
+                raise NotIsolatedError("`train_loader` has no length and yields more than 1 GiB")
+        if not kept:
+            raise NotIsolatedError("the training sample is empty")
+        self._kept, self.length = kept, len(kept)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._kept is not None:
+            # Steps may edit a batch in place.
+            yield from map(_copied, self._kept)
+            return
+        # A dataset may augment from a generator of its own, and serve views of its tensors.
+        with Snapshot([self._loader], data=True):
+            yield from map(_copied, self._loader)
+
+
+def sample_of_loader(loader: Iterable[Any]) -> TrainSample:
+    """All the batches of a loader that the user chose."""
+    if isinstance(loader, DataLoader):
+        # It may be the one in training, whose persistent workers are in mid-epoch.
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return TrainSample(loader)
+
+
+def sample_of_fit(trainer: Trainer, loader_index: int, rows: int | None) -> TrainSample:
+    """This rank's share of a uniform sample of the rows that the fit trains on."""
+    train = _plain_loader(trainer.train_dataloader)
+    combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    assert combined is not None
+    val = combined.flattened[loader_index]
+    keys = _training_keys(trainer, train, val)
+    train_size = _batch_size(train) or 1
+    size = _batch_size(val) or train_size
+    if isinstance(val, DataLoader) and isinstance(val.dataset, Sized) and val.batch_sampler:
+        size = min(size, math.ceil(len(val.dataset) / trainer.world_size))
+    if train.batch_sampler is None and not _asks_for_lists(train):
+        size = 1  # each item of the dataset is a whole batch
+
+    if rows is None:
+        trained = min(run_length.batches_per_check(trainer) * train_size, len(keys))
+        wanted = min(max(_SHARE_OF_TRAINING * trained, MIN_ROWS), MAX_ROWS) / trainer.world_size
+        # With costly batches, such as whole volumes, stay near the cost of validation.
+        limit = max(trainer.num_val_batches[loader_index], _MIN_BATCH_LIMIT)
+        rows = int(min(math.ceil(wanted / size), limit)) * size * trainer.world_size
+    chosen = random.Random(0).sample(range(len(keys)), min(rows, len(keys)))
+    own = [keys[at] for at in chosen[trainer.global_rank :: trainer.world_size]]
+    groups = [own[start : start + size] for start in range(0, len(own), size)]
+    if train.drop_last and len(groups) > 1 and len(groups[-1]) < size:
+        groups.pop()
+
+    if train.batch_sampler is None:
+        items = groups if _asks_for_lists(train) else own
+        loader = DataLoader(train.dataset, None, sampler=items, collate_fn=train.collate_fn)
+        return TrainSample(loader)
+    # Training's collate function may mix or mask rows, so validation's goes first.
+    if isinstance(val, DataLoader) and val.batch_sampler and val.collate_fn is not train.collate_fn:
+        with suppress(Exception):
+            return TrainSample(
+                DataLoader(train.dataset, batch_sampler=groups, collate_fn=val.collate_fn)
+            )
+    return TrainSample(DataLoader(train.dataset, batch_sampler=groups, collate_fn=train.collate_fn))
+
+
+def _plain_loader(loader: Any) -> DataLoader[Any]:
+    if isinstance(loader, list | tuple | dict):
+        raise NotIsolatedError("training draws on several loaders")
+    if not isinstance(loader, DataLoader):
+        raise NotIsolatedError(f"the training data is a {type(loader).__name__}, not a DataLoader")
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise NotIsolatedError("the training data is a stream, which reading would consume")
+    if type(loader).__iter__ is not DataLoader.__iter__ and not is_a(loader, "StatefulDataLoader"):
+        raise NotIsolatedError(f"{type(loader).__name__} builds its batches in a way of its own")
+    return loader
+
+
+def _batch_size(loader: Any) -> int | None:
+    samplers = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
+    sizes = (getattr(holder, "batch_size", None) for holder in (loader, *samplers))
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _asks_for_lists(loader: DataLoader[Any]) -> bool:
+    return loader.batch_sampler is None and isinstance(_sampler(loader.sampler), data.BatchSampler)
+
+
+def _sampler(sampler: Any) -> Any:
+    """The user's own sampler, from inside the wrapper that shards it."""
+    return sampler.dataset._sampler if is_a(sampler, "DistributedSamplerWrapper") else sampler
+
+
+def _row_sampler(loader: DataLoader[Any]) -> Any:
+    sampler = _sampler(loader.batch_sampler or loader.sampler)
+    return _sampler(sampler.sampler) if type(sampler) is data.BatchSampler else sampler
+
+
+def _training_keys(trainer: Trainer, train: DataLoader[Any], val: Any) -> Sequence[Any]:
+    """The dataset's keys that training uses. Samplers often split one dataset in two."""
+    dataset: Any = train.dataset
+    sampler = _row_sampler(train)
+    if type(sampler) is data.SequentialSampler:
+        reached = trainer.num_training_batches * (_batch_size(train) or 1)
+        return range(int(min(len(sampler), reached)))
+    if type(sampler) in (data.RandomSampler, data.DistributedSampler):
+        return range(len(getattr(sampler, "data_source", dataset)))
+    if isinstance(sampler, data.WeightedRandomSampler):
+        return sampler.weights.nonzero().flatten().tolist()
+    if isinstance(sampler, data.SubsetRandomSampler):
+        return list(sampler.indices)
+
+    drawn: list[Any] = []
+    with Snapshot([sampler], data=True):
+        for item in islice(sampler, len(dataset)):
+            drawn += item if isinstance(item, list) else [item]
+    distinct = sorted({key.item() if isinstance(key, Tensor) else key for key in drawn})
+    val_is_whole = (
+        isinstance(val, DataLoader)
+        and val.dataset is not dataset
+        and type(_row_sampler(val)) in _WHOLE_SAMPLERS
+    )
+    # A sampler that repeats rows is rebalancing them, and would bias the sample.
+    return range(len(dataset)) if val_is_whole and len(distinct) < len(drawn) else distinct
+
+
+def _copied(batch: Any) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.clone()
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_copied, batch))
+    if type(batch) is dict:
+        return {key: _copied(value) for key, value in batch.items()}
+    return copy.deepcopy(batch)
+
+
+def _bytes_in(batch: Any) -> int:
+    sizes: list[int] = []
+    apply_to_collection(batch, Tensor, lambda x: sizes.append(x.numel() * x.element_size()))
+    # A batch of some other type is taken to be large.
+    return sum(sizes) or 2**22

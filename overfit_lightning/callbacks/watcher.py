@@ -1,0 +1,219 @@
+"""The base of callbacks that read the validation metric and the running training loss."""
+
+import math
+from abc import abstractmethod
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from overfit_lightning.callbacks import ranks, run_length
+from overfit_lightning.callbacks.base import OverfitCallback
+from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_metric
+from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
+from overfit_lightning.callbacks.tags import is_own_tag
+from overfit_lightning.curves import names
+from overfit_lightning.curves.arguments import require_choice
+from overfit_lightning.curves.history import Check
+from overfit_lightning.curves.names import Mode
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one validation gave, the same on every rank.
+
+    Attributes:
+        choice: The watched metric.
+        values: Every scalar logged during it.
+        check: The monitored one among them, against its running training value.
+        rows: The rows that this rank validated in the monitored loader.
+    """
+
+    choice: MetricChoice
+    values: dict[str, float]
+    check: Check
+    rows: int
+
+
+class Watcher(OverfitCallback):
+    """Finds the monitored metric, and calls ``_on_check`` once for each real validation."""
+
+    _LIVE: ClassVar[tuple[str, ...]] = ("_stale",)
+    # The logged values from before this validation; None unless a check is under way.
+    _stale: dict[str, Tensor] | None
+
+    def __init__(self, monitor: str | None, mode: Mode | None, verbose: bool) -> None:
+        if monitor is not None and not (isinstance(monitor, str) and monitor):
+            raise ValueError(f"`monitor` must be the name of a logged metric, got {monitor!r}.")
+        require_choice("mode", mode, "min", "max", None)
+        self.monitor, self.mode = monitor, mode
+        self._follows_twin = monitor is not None and not names.is_whole_loss(monitor)
+        super().__init__(verbose)
+
+    @abstractmethod
+    def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None: ...
+
+    @abstractmethod
+    def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None: ...
+
+    def _reset(self) -> None:
+        self._choice: MetricChoice | None = None
+        self._start_interval()
+        self._returned: dict[int, BatchMean] = {}
+        self._val_rows: dict[int, int] = {}
+
+    def _start_interval(self) -> None:
+        self._trained = False
+        self._loss, self._twin = BatchMean(), BatchMean()
+
+    def _save(self) -> dict[str, Any]:
+        means = {"loss": self._loss.to_dict(), "twin": self._twin.to_dict()}
+        choice = asdict(self._choice) if self._choice else None
+        return {"choice": choice, "interval": {"trained": self._trained, **means}}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._choice = MetricChoice(**state["choice"]) if state["choice"] else None
+        interval = state["interval"]
+        self._trained = interval["trained"]
+        self._loss = BatchMean.from_dict(interval["loss"])
+        self._twin = BatchMean.from_dict(interval["twin"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation:
+            raise ValueError(
+                f"{type(self).__name__} needs validation, and this fit has none. Give the module "
+                "a validation_step and the fit a validation loader, with limit_val_batches > 0."
+            )
+        if run_length.planned_checks(trainer) == 0:
+            self._warn(
+                trainer,
+                "the fit ends before its first validation. Lower val_check_interval or "
+                "check_val_every_n_epoch.",
+            )
+        elif trainer.val_check_batch == math.inf and run_length.planned_epochs(trainer) is None:
+            self._warn(
+                trainer,
+                "validation runs only when the training stream ends. If it is endless, set "
+                "val_check_interval to a number of batches.",
+            )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._trained = True
+        rows = rows_in(batch)
+        if (loss := returned_loss(outputs)) is not None:
+            # Lightning has divided it by this, even in a short last window.
+            self._loss.add(loss, rows, factor=trainer.accumulate_grad_batches)
+        elif (loss := _logged_in_this_step(trainer, "loss")) is not None:
+            self._loss.add(loss, rows)
+        if self._follows_twin and self.monitor:
+            twin = _logged_in_this_step(trainer, self.monitor)
+            if twin is not None:
+                self._twin.add(twin, rows)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A stop or a resume can validate the same weights twice; that is one check.
+        if self._stage == "fit" and self._trained and not trainer.sanity_checking:
+            self._stale = dict(trainer.callback_metrics)
+            self._returned, self._val_rows = {}, {}
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._stale is None:
+            return
+        rows = rows_in(batch)
+        self._val_rows[dataloader_idx] = self._val_rows.get(dataloader_idx, 0) + rows
+        if (loss := returned_loss(outputs)) is not None:
+            if dataloader_idx not in self._returned:
+                self._returned[dataloader_idx] = BatchMean()
+            # CUDA graphs write the next batch's loss into the same tensor.
+            self._returned[dataloader_idx].add(loss.clone(), rows)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_check(trainer, pl_module)
+
+    @property
+    def _loader_index(self) -> int:
+        return names.split_loader(self._choice.key if self._choice else self.monitor or "")[1]
+
+    def _end_check(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stale is None:
+            return
+        stale, self._stale = self._stale, None
+        values, means = self._collect(trainer, stale)
+        choice = self._choice or self._choose(trainer, values, means)
+        if choice.returned_key and not choice.logs_returned and "returned" in means:
+            values[choice.returned_key] = means["returned"]
+        if choice.key not in values:  # some modules score only every few validations
+            return
+        running = means["loss"]
+        train = running if choice.is_loss else means["twin"]
+        # An accuracy stays finite when the weights do not.
+        losses = names.validation_losses(filter(names.is_whole_loss, values))
+        if not choice.is_loss and any(not math.isfinite(values[key]) for key in losses):
+            running = math.inf
+        check = Check(
+            train, values[choice.key], running, trainer.global_step, trainer.current_epoch
+        )
+        self._start_interval()
+        rows = self._val_rows.get(self._loader_index, 0)
+        self._on_check(trainer, pl_module, Reading(choice, values, check, rows))
+
+    def _collect(
+        self, trainer: Trainer, stale: dict[str, Tensor]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """What this validation logged, and the means kept here, each pooled over the ranks."""
+        # Lightning keeps old values for ever, but makes a new tensor whenever one is logged.
+        logged = {
+            key: float(scalar)
+            for key, value in trainer.callback_metrics.items()
+            if value is not stale.get(key)
+            and (key == self.monitor or not is_own_tag(key))
+            and (scalar := as_scalar(value)) is not None
+        }
+        means = {"loss": self._loss.training_mean(), "twin": self._twin.training_mean()}
+        if returned := self._returned.get(self._loader_index):
+            means |= {"returned": returned.mean(), "unweighted": returned.unweighted_mean()}
+        reports = ranks.gather(trainer, (logged, means, self._val_rows.get(self._loader_index, 0)))
+        return (
+            _without_epoch_twins(ranks.pooled([(logged, rows) for logged, _, rows in reports])),
+            ranks.pooled([(means, rows) for _, means, rows in reports]),
+        )
+
+    def _choose(
+        self, trainer: Trainer, logged: dict[str, float], means: dict[str, float]
+    ) -> MetricChoice:
+        returned = [means[kind] for kind in ("returned", "unweighted") if kind in means]
+        self._choice = choice = choose_metric(trainer, self.monitor, self.mode, logged, returned)
+        if choice.key != self.monitor or self.mode is None or choice.key not in logged:
+            better = "lower" if choice.mode == "min" else "higher"
+            origin = "" if choice.key in logged else ", which validation_step returns"
+            self._say(trainer, f"watching {choice.key}{origin} ({better} is better).")
+        self._on_first_check(trainer, choice.key, choice.mode)
+        return choice
+
+
+def _logged_in_this_step(trainer: Trainer, like: str) -> Tensor | None:
+    # callback_metrics would also offer the mean of the epoch before.
+    logged = trainer._logger_connector.metrics["callback"]
+    twin = names.training_twin(like, logged)
+    return None if twin is None else as_scalar(logged[twin])
+
+
+def _without_epoch_twins(values: dict[str, float]) -> dict[str, float]:
+    """Lightning also files a value logged per step under ``name_epoch``."""
+
+    def is_twin(key: str) -> bool:
+        name = names.split_loader(key)[0]
+        return name.endswith("_epoch") and name.removesuffix("_epoch") + key[len(name) :] in values
+
+    return {key: value for key, value in values.items() if not is_twin(key)}
