@@ -1,0 +1,21 @@
+"""Watch a network overfit, stop it in time, and test the best weights."""
+
+import sys
+
+import lightning as L
+
+import overfit_lightning as ol
+from overfit_lightning.demo import MLP, DigitsDataModule
+
+max_epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+
+L.seed_everything(0)
+model, data = MLP(), DigitsDataModule()
+monitor, stopper = ol.GapMonitor(), ol.DivergenceEarlyStopping()
+
+trainer = L.Trainer(max_epochs=max_epochs, callbacks=[monitor, stopper])
+trainer.fit(model, datamodule=data)
+trainer.test(model, datamodule=data)
+
+ol.plot_history(monitor.history).savefig("quickstart.png")
+print("The curves are in quickstart.png")
