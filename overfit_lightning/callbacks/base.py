@@ -19,6 +19,11 @@ else:
     from pytorch_lightning import Callback as _OtherCallback
 
 FORMAT_VERSION = 1
+_STEP_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+    *("on_validation_batch_start", "on_validation_batch_end"),
+)
 
 
 class OverfitCallback(Callback, _OtherCallback, ABC):
@@ -83,6 +88,10 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         if [other.state_key for other in self._peers(trainer)].count(self.state_key) > 1:
             raise ValueError(f"The Trainer has {self.state_key} twice. Remove one.")
         ranks.return_to_parent(trainer, self._address, self._results)
+        # Calling empty hooks would be half of what the callbacks cost. Lightning skips None.
+        for hook in _STEP_HOOKS:
+            if getattr(type(self), hook) is getattr(Callback, hook):
+                vars(self).setdefault(hook, None)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish(trainer, pl_module)
@@ -113,6 +122,9 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
 
     def _release(self) -> None:
         vars(self).update(dict.fromkeys((*self._LIVE, "_stage")))
+        for hook in _STEP_HOOKS:
+            if vars(self).get(hook, True) is None:
+                delattr(self, hook)
 
     def _peers(self, trainer: Trainer) -> list[Self]:
         """The Trainer's callbacks of this class, this one included."""

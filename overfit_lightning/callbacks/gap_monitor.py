@@ -34,7 +34,7 @@ class GapMonitor(Watcher):
         mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
         train_source: ``"running"`` skips the extra pass and uses the running training loss.
         train_loader: Batches to score instead of the sample, such as un-augmented data.
-        sample_size: Rows in the sample. By default 3% of those trained on between two
+        sample_size: Rows in the sample. By default 2% of those trained on between two
             checks, from 512 to 4,096.
         modes: Which way is better for other metrics whose names do not say.
         verbose: Print which metric was chosen, and the closing summary.

@@ -3,16 +3,16 @@
 import math
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 
-def steps_done(trainer: Trainer) -> int:
+def steps_done(trainer: Trainer, module: LightningModule) -> int:
     """Optimiser steps so far; under manual optimisation, batches."""
-    if trainer.lightning_module.automatic_optimization:
-        return trainer.global_step
+    loop: Any = trainer.fit_loop.epoch_loop
+    if module.automatic_optimization:
+        return loop.automatic_optimization.optim_progress.optimizer_steps
     # There, global_step counts the steps of every optimiser.
-    progress: Any = trainer.fit_loop.epoch_loop.batch_progress
-    return progress.total.processed
+    return loop.batch_progress.total.processed
 
 
 def logger_step(trainer: Trainer) -> int:

@@ -62,20 +62,22 @@ class Scheduler(OverfitCallback):
             self._tag = f"schedule/{self._SETTING}_{position + 1}"
         self._attach(trainer, pl_module)
         self._count = None
-        self._advance(trainer)
+        self._advance(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._advance(trainer)
+        self._advance(trainer, pl_module)
+        if self.value is not None:
+            board.write_scalars(trainer, {self._tag: self.value})
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # By epoch too, since a resumed run can skip on_train_epoch_start.
-        self._advance(trainer)
+        self._advance(trainer, pl_module)
 
-    def _advance(self, trainer: Trainer) -> None:
+    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         by_step = self.interval == "step"
-        count = run_length.steps_done(trainer) if by_step else trainer.current_epoch
+        count = run_length.steps_done(trainer, module) if by_step else trainer.current_epoch
         if count == self._count:
             return
         self._count = count
@@ -84,9 +86,6 @@ class Scheduler(OverfitCallback):
             self._require_valid(value)
         self.value = None if value is None else float(value)
         self._apply(trainer)
-        every = trainer.log_every_n_steps if by_step else 1  # type: ignore[attr-defined]
-        if self.value is not None and every and count % every == 0:
-            board.write_scalars(trainer, {self._tag: self.value})
 
     def _claim(self, trainer: Trainer, settings: dict[str, float]) -> None:
         for peer in self._peers(trainer):

@@ -16,25 +16,19 @@ _BROKEN_STREAK = 3
 
 
 class BatchMean:
-    """A mean weighted by rows. Tensors wait on their device, so that adding never blocks."""
+    """A mean weighted by rows. GPU values are fetched in bulk, so that steps need not wait."""
 
     def __init__(self) -> None:
-        self._pending: list[Tensor] = []
-        self._pending_weights: list[tuple[int, float]] = []
+        self._pending: list[tuple[Any, int, float]] = []
         self._sums = dict.fromkeys(("weighted", "rows", "plain", "batches", "bad", "streak"), 0.0)
 
     def __bool__(self) -> bool:
         return bool(self._pending or self._sums["batches"] or self._sums["bad"])
 
     def add(self, value: Tensor, rows: int, factor: float = 1.0) -> None:
-        self._pending.append(value)
-        self._pending_weights.append((rows, factor))
+        self._pending.append((value.item() if value.is_cpu else value, rows, factor))
         if len(self._pending) == _MAX_PENDING:
-            stacked = _stacked(self._pending)
-            if stacked.is_cpu:
-                self._settle()
-            else:
-                self._pending = list(stacked.unbind())
+            self._settle()
 
     def mean(self) -> float:
         """NaN if there is no value, or if any was not finite."""
@@ -63,8 +57,10 @@ class BatchMean:
 
     def _settle(self) -> dict[str, float]:
         sums = self._sums
-        values = _stacked(self._pending).tolist() if self._pending else []
-        for value, (rows, factor) in zip(values, self._pending_weights, strict=True):
+        waiting = [value for value, _, _ in self._pending if isinstance(value, Tensor)]
+        fetched = iter(torch.stack(waiting).tolist() if waiting else [])
+        for pending, rows, factor in self._pending:
+            value = next(fetched) if isinstance(pending, Tensor) else pending
             if math.isfinite(value):
                 sums["weighted"] += value * factor * rows
                 sums["rows"] += rows
@@ -74,21 +70,16 @@ class BatchMean:
             else:
                 sums["bad"] += 1
                 sums["streak"] += 1
-        self._pending, self._pending_weights = [], []
+        self._pending = []
         return sums
-
-
-def _stacked(values: list[Tensor]) -> Tensor:
-    device = values[0].device
-    return torch.stack([value if value.device == device else value.to(device) for value in values])
 
 
 def as_scalar(value: Any) -> Tensor | None:
     """A number or one-element tensor as a detached scalar tensor; ``None`` for anything else."""
     if isinstance(value, Tensor):
-        if value.numel() != 1:
-            return None
-        return value if value.ndim == 0 and not value.requires_grad else value.detach().reshape(())
+        if not (value.ndim or value.requires_grad):
+            return value
+        return value.detach().reshape(()) if value.numel() == 1 else None
     if isinstance(value, int | float) or getattr(value, "shape", None) == ():
         return torch.tensor(float(value))
     return None
@@ -96,11 +87,11 @@ def as_scalar(value: Any) -> Tensor | None:
 
 def returned_loss(output: Any) -> Tensor | None:
     """The loss in what a step returned: a lone scalar, or a dict's entry named as a loss."""
+    if type(output) is dict and "loss" in output:
+        return as_scalar(output["loss"])
     if not isinstance(output, Mapping):
         loss = as_scalar(output)
         return loss if loss is not None and loss.is_floating_point() else None
-    if "loss" in output:
-        return as_scalar(output["loss"])
     names = validation_losses(key for key in output if isinstance(key, str))
     return as_scalar(output[names[0]]) if len(names) == 1 else None
 
@@ -113,7 +104,7 @@ def rows_in(batch: Any) -> int:
 def _first_length(batch: Any) -> int | None:
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else 1
-    if not isinstance(batch, list | tuple):
+    if not isinstance(batch, (list, tuple)):
         if isinstance(batch, Mapping):
             batch = batch.values()
         elif is_dataclass(batch):

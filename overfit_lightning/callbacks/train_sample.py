@@ -19,7 +19,7 @@ from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.callbacks.isolation import NotIsolatedError, Snapshot
 
 MIN_ROWS, MAX_ROWS = 512, 4096
-_SHARE_OF_TRAINING = 0.03
+_SHARE_OF_TRAINING = 0.02
 _MIN_BATCH_LIMIT = 16
 _MAX_KEPT_BYTES = 2**28
 _WHOLE_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)

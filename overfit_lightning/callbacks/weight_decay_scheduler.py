@@ -111,12 +111,12 @@ class WeightDecayScheduler(Scheduler):
             if mixed:
                 self._exemptions.append(DecayExemption(optimizer, mixed, spared))
 
-    def _advance(self, trainer: Trainer) -> None:
+    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         # Fine-tuning callbacks add groups, and some modules rebuild their optimisers.
         if self._layout is not None and not self._has_same_layout(trainer, self._layout):
             self._find_groups(trainer)
             self._apply(trainer)
-        super()._advance(trainer)
+        super()._advance(trainer, module)
 
     @staticmethod
     def _has_same_layout(trainer: Trainer, layout: list[tuple[Optimizer, list[Any], int]]) -> bool:

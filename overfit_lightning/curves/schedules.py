@@ -58,8 +58,8 @@ class _Ramp(Schedule):
         _require_span("over", self.over)
 
     def __call__(self, count: int, total: int | None = None) -> float:
-        length = _span_in_units(self, "over", total)
-        share = self._share(min(count / max(length - 1, 1), 1.0))
+        last = _span_in_units(self, "over", total) - 1 or 1
+        share = self._share(count / last if count < last else 1.0)
         return self.end if share == 1 else self.start + share * (self.end - self.start)
 
     def landmarks(self) -> list[float]:
@@ -227,4 +227,4 @@ def _span_in_units(schedule: Schedule, name: str, total: int | None) -> int:
             f"{schedule!r} spans a share of the run, but the run's length is unknown. Give it "
             f"`{name}=` as a whole count, or limit the run with max_epochs or max_steps."
         )
-    return max(round(span * total), 1)
+    return round(span * total) or 1

@@ -70,7 +70,7 @@ def compare(data: DigitsDataModule, model: str, epochs: int, seed: int, log_dir:
         [
             DivergenceEarlyStopping(),
             DropoutScheduler(Exponential(0.0, 0.5)),
-            WeightDecayScheduler(Cosine(1.0, 4.0), interval="step"),
+            WeightDecayScheduler(Cosine(0.1, 1.0), interval="step"),
         ],
     )
     console.print(_table(plain, guarded))

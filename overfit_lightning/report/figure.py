@@ -6,6 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from overfit_lightning.curves.diagnosis import diagnose
 from overfit_lightning.curves.history import History
+from overfit_lightning.curves.names import stem
 
 _TRAIN_COLOUR, _VAL_COLOUR = "#0072b2", "#d55e00"
 _TRAIN_LABELS = {
@@ -19,8 +20,8 @@ def plot_history(history: History) -> Figure:
     """Draw a run, titled with its verdict. Save the result with ``.savefig(path)``."""
     verdict = diagnose(history).verdict.replace("_", " ")
     unit, positions = _axis(history)
-    figure = Figure(figsize=(7, 4), dpi=110)
-    figure.subplots_adjust(left=0.11, right=0.97, bottom=0.13, top=0.91)
+    figure = Figure(figsize=(5.4, 3.6), dpi=122)
+    figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.91)
     axes = figure.subplots()
     marker = "." if len(history) < 30 else None
     if np.isfinite(history.train).any():
@@ -32,12 +33,12 @@ def plot_history(history: History) -> Figure:
         label = f"best: {history.val[best]:.4g} at {history.locate(best)}"
         axes.axvline(positions[best], color="0.3", linestyle=":", linewidth=1)
         axes.plot(positions[best], history.val[best], "k*", markersize=11, label=label)
-    axes.set_title(f"Verdict: {verdict}", loc="left")
+    axes.set_title(f"Verdict: {verdict}", loc="left", y=1.0)
     axes.set_xlabel(unit)
-    axes.set_ylabel(history.name, parse_math=False)
+    axes.set_ylabel(stem(history.name), parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(edgecolor="0.85")
     return figure
 
 
