@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 import overfit_lightning as ol
 
@@ -40,3 +41,71 @@ def test_non_finite_and_empty_runs():
     assert (diagnosis.verdict, diagnosis.best_index) == ("diverged", 1)
     assert ol.diagnose(ol.History()).verdict == "too_short"
     assert ol.diagnose(ol.History(val=[math.nan])).best_value is None
+
+
+def noisy(level, correlation, seed, checks=60):
+    shocks = np.random.default_rng(seed).normal(0, 0.02, checks + 50)
+    return level + lfilter([math.sqrt(1 - correlation**2)], [1, -correlation], shocks)[50:]
+
+
+@pytest.mark.parametrize("correlation", [0, 0.8])
+def test_noise_rarely_passes_for_overfitting_even_when_asked_at_every_check(correlation):
+    train, alarms = np.linspace(0.5, 0.1, 60), 0
+    for seed in range(80):
+        val = noisy(0.5, correlation, seed)
+        verdicts = (ol.diagnose(ol.History(train[:n], val[:n])).verdict for n in range(61))
+        alarms += "overfitting" in verdicts
+    assert alarms <= 4
+
+
+def test_a_rise_that_is_clear_of_noise_is_caught():
+    shape = 1 + np.exp(-T / 4) + 0.18 * np.clip(T - 20, 0, None) / 40
+    runs = (ol.History(np.exp(-T / 20), noisy(shape, 0, seed)) for seed in range(80))
+    assert sum(ol.diagnose(run).verdict == "overfitting" for run in runs) >= 76
+
+
+@pytest.mark.parametrize(
+    "val",
+    [
+        [1.0, 0.6, 0.5, 0.55, 0.65, 0.8],
+        [0.42, 0.35, 0.41, 0.5, 0.56],
+        [0.3, 0.33, 0.37, 0.42, 0.45, 0.49, 0.52],
+        [1.0, 0.8, 0.6, 0.5, 0.45, 0.47, 0.5, 0.55, 0.6, 0.66],
+    ],
+)
+def test_short_runs_that_plainly_overfit(val):
+    assert ol.diagnose(ol.History(0.9 * 0.6 ** np.arange(len(val)), val)).verdict == "overfitting"
+
+
+def test_one_spike_at_the_end_is_not_overfitting():
+    train, val = RUNS["good_fit"]
+    assert ol.diagnose(ol.History(train, np.where(T == 59, 5, val))).verdict == "good_fit"
+
+
+@pytest.mark.parametrize(
+    ("references", "verdict", "number"),
+    [
+        ({}, "good_fit", "0.22"),
+        ({"target": 0.25}, "good_fit", "0.22"),
+        ({"target": 0.1}, "underfitting", "target 0.1"),
+        ({"target": 0.21}, "memorizing", "0.2"),
+        ({"baseline": 2.3}, "good_fit", "0.22"),
+        ({"baseline": 0.205}, "underfitting", "baseline 0.205"),
+    ],
+)
+def test_underfitting_takes_evidence(references, verdict, number):
+    diagnosis = ol.diagnose(ol.History(*RUNS["good_fit"]), **references)
+    assert diagnosis.verdict == verdict
+    assert number in diagnosis.evidence
+
+
+def test_a_flat_run_that_meets_its_target_is_a_good_fit():
+    assert ol.diagnose(ol.History(*RUNS["underfitting"]), target=2.5).verdict == "good_fit"
+    with pytest.raises(ValueError, match="`target` must be a finite number"):
+        ol.diagnose(ol.History(), target="low")
+
+
+def test_a_long_run_that_turned_early():
+    checks = np.arange(100_000)
+    val = 0.3 + np.exp(-checks / 20) + 0.2 * (1 - np.exp(-checks / 500))
+    assert ol.diagnose(ol.History(np.exp(-checks / 100), val)).verdict == "overfitting"

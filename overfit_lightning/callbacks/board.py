@@ -2,17 +2,16 @@
 
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 
 from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.callbacks.run_length import logger_step
-from overfit_lightning.curves.history import History
-from overfit_lightning.report.figure import plot_history
 
 
 def write_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
@@ -43,10 +42,10 @@ def write_text(trainer: Trainer, tag: str, text: str) -> None:
         writer.add_text(tag, textwrap.indent(text, "    "), logger_step(trainer))
 
 
-def write_figure(trainer: Trainer, tag: str, history: History) -> None:
+def write_figure(trainer: Trainer, tag: str, draw: Callable[[], Figure]) -> None:
     if writers := _writers(trainer):
         # add_figure would start pyplot, and with it perhaps a window system.
-        canvas = FigureCanvasAgg(plot_history(history))
+        canvas = FigureCanvasAgg(draw())
         canvas.draw()
         pixels = np.asarray(canvas.buffer_rgba())[..., :3]
         for writer in writers:

@@ -1,5 +1,6 @@
 """The callback that stops the fit and hands back the best weights."""
 
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,12 +9,13 @@ from overfit_lightning.callbacks import best_weights, run_length
 from overfit_lightning.callbacks.base import callbacks_of, is_a
 from overfit_lightning.callbacks.best_weights import Weights
 from overfit_lightning.callbacks.gap_monitor import GapMonitor
+from overfit_lightning.callbacks.rate_plan import plan_of
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.referee import Referee, RuleLike, describe_rule, require_rule
-from overfit_lightning.curves.rules import Plan
 
 _SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
 
@@ -25,7 +27,7 @@ class DivergenceEarlyStopping(Watcher):
         monitor: The validation metric to watch. By default, the loss.
         mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
         rule: One of ``ol.rules``, or a function that takes the :class:`History` and returns
-            true, or a reason, to stop. By default ``Divergence()``.
+            true, or a reason, to stop. By default ``Forecast()``.
         restore_best_weights: Keep a copy of the best weights on the CPU, and load it when the
             fit ends, for whatever reason.
         warmup: The first validation checks, during which the rule cannot stop the run.
@@ -35,6 +37,7 @@ class DivergenceEarlyStopping(Watcher):
     Attributes:
         reason: Why this callback stopped the fit, or ``None`` if it did not.
         stopped_epoch: The epoch in which it did, counted from 0, or ``None``.
+        plan: What the rule was told of the run's length and learning rates.
     """
 
     _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_candidate")
@@ -78,7 +81,7 @@ class DivergenceEarlyStopping(Watcher):
         self.reason: str | None = None
         self.stopped_epoch: int | None = None
         self._referee = self._new_referee(History())
-        self._plan = Plan()
+        self.plan = Plan()
         self._restores = self.restore_best_weights
         self._may_swap = True
         # The best weights or, once the model holds those, the last: a checkpoint saved after
@@ -90,7 +93,7 @@ class DivergenceEarlyStopping(Watcher):
         return super()._save() | {
             "settings": self._identity(),
             "history": self.history.to_dict(),
-            "budget": self._plan.budget,
+            "plan": asdict(self.plan),
             "reason": self.reason,
             "stopped_epoch": self.stopped_epoch,
             "weights": self._weights,
@@ -103,9 +106,9 @@ class DivergenceEarlyStopping(Watcher):
     def _load(self, state: dict[str, Any]) -> None:
         super()._load(state)
         history = History.from_dict(state["history"])
-        self._plan, self._referee = Plan(state["budget"]), self._new_referee(history)
+        self.plan, self._referee = Plan(**state["plan"]), self._new_referee(history)
         for index in range(len(history)):
-            self._referee.add(history.check_at(index), self._plan)
+            self._referee.add(history.check_at(index), self.plan)
         # A stop binds only the rule that made it, so a more patient one can go on.
         binds = state["settings"] == self._identity()
         self.reason = state["reason"] if binds else None
@@ -155,7 +158,7 @@ class DivergenceEarlyStopping(Watcher):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._plan = Plan(run_length.planned_checks(trainer))
+        self.plan = plan_of(trainer)
         self._may_swap = best_weights.may_swap_after_scoring(trainer, pl_module)
         if self._model_holds_best:
             self._exchange(pl_module)
@@ -229,7 +232,7 @@ class DivergenceEarlyStopping(Watcher):
                 check = check._replace(train=measured.train[-1])
                 history.train_source = measured.train_source
                 break
-        reason = self._referee.add(check, self._plan)
+        reason = self._referee.add(check, self.plan)
         # A user's rule might consult a clock or a random number.
         reason = trainer.strategy.broadcast(reason)
         if self._restores and history.best_index == len(history) - 1:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar, Literal
 
@@ -17,9 +18,10 @@ from overfit_lightning.callbacks.metric_choice import mode_of
 from overfit_lightning.callbacks.tags import short_names
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_choice, require_count
-from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
+from overfit_lightning.curves.diagnosis import Diagnosis, diagnose, require_references
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import Mode, split_loader
+from overfit_lightning.report.figure import plot_history
 
 
 class GapMonitor(Watcher):
@@ -37,6 +39,8 @@ class GapMonitor(Watcher):
         sample_size: Rows in the sample. By default 2% of those trained on between two
             checks, from 512 to 4,096.
         modes: Which way is better for other metrics whose names do not say.
+        target: A score that would count as good, for the verdict; see :func:`diagnose`.
+        baseline: The score of a trivial model, likewise.
         verbose: Print which metric was chosen, and the closing summary.
 
     Attributes:
@@ -59,8 +63,11 @@ class GapMonitor(Watcher):
         train_loader: Any = None,
         sample_size: int | None = None,
         modes: dict[str, Mode] | None = None,
+        target: float | None = None,
+        baseline: float | None = None,
         verbose: bool = True,
     ) -> None:
+        require_references(target, baseline)
         require_choice("train_source", train_source, "clean", "running")
         if sample_size is not None:
             require_count("sample_size", sample_size)
@@ -79,12 +86,13 @@ class GapMonitor(Watcher):
             require_choice(f"modes[{name!r}]", direction, "min", "max")
         self.train_source, self.train_loader = train_source, train_loader
         self.sample_size, self.modes = sample_size, modes or {}
+        self.target, self.baseline = target, baseline
         super().__init__(monitor, mode, verbose)
 
     @property
     def diagnosis(self) -> Diagnosis:
         """The verdict on the run so far."""
-        return diagnose(self.history)
+        return diagnose(self.history, target=self.target, baseline=self.baseline)
 
     def _identity(self) -> dict[str, Any]:
         own_loader = self.train_loader is not None
@@ -172,10 +180,12 @@ class GapMonitor(Watcher):
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.history and not trainer.interrupted:
-            summary = self.diagnosis.summary
+            diagnosis = self.diagnosis
+            summary = diagnosis.summary
             self._say(trainer, f"after {len(self.history)} validation checks\n{summary}")
             board.write_text(trainer, f"{self._prefix}diagnosis/summary", summary)
-            board.write_figure(trainer, f"{self._prefix}diagnosis/curves", self.history)
+            figure = partial(plot_history, self.history, diagnosis)
+            board.write_figure(trainer, f"{self._prefix}diagnosis/curves", figure)
 
     def _training_side(self, trainer: Trainer, reading: Reading) -> dict[str, float]:
         """The training value of each validation metric that has one."""

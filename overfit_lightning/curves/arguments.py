@@ -18,7 +18,8 @@ def require_number(name: str, value: Any, low: float = 0, high: float = math.inf
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and math.isfinite(value) and low <= value <= high):
         span = f"from {low:g} to {high:g}" if math.isfinite(high) else f"of at least {low:g}"
-        raise ValueError(f"`{name}` must be a finite number {span}, got {value!r}.")
+        span = f" {span}" if math.isfinite(low) else ""
+        raise ValueError(f"`{name}` must be a finite number{span}, got {value!r}.")
 
 
 def require_choice(name: str, value: Any, *choices: Any) -> None:

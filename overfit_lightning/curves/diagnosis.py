@@ -3,14 +3,16 @@
 import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
+from overfit_lightning.curves.arguments import require_number
 from overfit_lightning.curves.history import History, require_history
-from overfit_lightning.curves.trend import measure_trend
+from overfit_lightning.curves.trend import MIN_CHECKS, MIN_RISE, Movement, Trend, measure_trend
 
-MIN_CHECKS = 5
 # Smaller shares than these are not worth a user's attention, however clear of noise.
-_RISE, _GAIN, _TRAIN_FALL = 0.03, 0.005, 0.05
+_GAIN, _STILL, _TRAIN_MOVE = 0.01, 0.02, 0.05
+# With a relative gap this wide the training loss has little left to lose.
+_COLLAPSED = 0.8
 
 
 class Verdict(StrEnum):
@@ -25,22 +27,19 @@ class Verdict(StrEnum):
     DIVERGED = "diverged"
 
 
-_ADVICE = {
-    Verdict.TOO_SHORT: "Train longer, or validate more often.",
-    Verdict.IMPROVING: "Train longer: validation has not levelled off.",
-    Verdict.UNDERFITTING: (
-        "Check the learning rate and the labels, then try less regularisation or a larger model."
-    ),
-    Verdict.GOOD_FIT: "For more, try a lower learning rate at the end, or a larger model.",
-    Verdict.MEMORIZING: (
-        "More epochs will not help. Try more data, augmentation, dropout or weight decay."
-    ),
-    Verdict.OVERFITTING: (
-        "Use the weights from the best check. Try more dropout or weight decay, augmentation, "
-        "or more data."
-    ),
-    Verdict.DIVERGED: "Lower the learning rate, clip gradients, and check the inputs for NaN.",
-}
+class _Finding(NamedTuple):
+    verdict: Verdict
+    evidence: str
+    advice: str
+
+
+_REGULARISE = (
+    "Use the weights from the best check. Try more dropout or weight decay, augmentation, or "
+    "more data."
+)
+_FIT_HARDER = "Try less regularisation, a larger model, better features or another learning rate."
+_NOT_LEARNING = "Check the learning rate, the labels, and that gradients reach the weights."
+_NOT_FINITE = "Lower the learning rate, clip gradients, and check the inputs for NaN."
 _TRAIN_SIDES = {
     "clean": "training data in eval mode",
     "running": "the running training value",
@@ -79,8 +78,16 @@ class Diagnosis:
         return asdict(self) | {"verdict": self.verdict.value}
 
 
-def diagnose(history: History) -> Diagnosis:
+def diagnose(
+    history: History, *, target: float | None = None, baseline: float | None = None
+) -> Diagnosis:
     """Judge a run by its history.
+
+    Args:
+        history: The run.
+        target: A score that would count as good. A run that levels off short of it, on
+            training data too, is underfitting.
+        baseline: The score of a trivial model. A run that hardly beats it is underfitting.
 
     Example:
         >>> run = History(train=[9, 7, 5, 4, 3, 2, 1, 0], val=[9, 7, 6, 6.5, 7, 7.5, 8, 8.5])
@@ -88,7 +95,8 @@ def diagnose(history: History) -> Diagnosis:
         overfitting
     """
     require_history(history)
-    verdict, evidence = _judge(history)
+    require_references(target, baseline)
+    verdict, evidence, advice = _judge(history, target, baseline)
     lines = [f"Verdict: {verdict}. {evidence}"]
     best = history.best_index
     if best is not None:
@@ -98,11 +106,11 @@ def diagnose(history: History) -> Diagnosis:
                 f"Gap:     {history.gap_at(best):+.3g} there and {history.gap_at(-1):+.3g} at "
                 f"the end, against {_TRAIN_SIDES[history.train_source]}."
             )
-    lines.append(f"Next:    {_ADVICE[verdict]}")
+    lines.append(f"Next:    {advice}")
     return Diagnosis(
         verdict=verdict,
         evidence=evidence,
-        advice=_ADVICE[verdict],
+        advice=advice,
         best_index=best,
         best_epoch=history.best_epoch,
         best_value=history.best_value,
@@ -111,28 +119,100 @@ def diagnose(history: History) -> Diagnosis:
     )
 
 
-def _judge(history: History) -> tuple[Verdict, str]:
+def require_references(target: float | None, baseline: float | None) -> None:
+    for name, score in (("target", target), ("baseline", baseline)):
+        if score is not None:
+            require_number(name, score, low=-math.inf)
+
+
+def _judge(history: History, target: float | None, baseline: float | None) -> _Finding:
     if history and not history.is_finite_at(-1):
-        return Verdict.DIVERGED, f"The loss is not finite at {history.locate(len(history) - 1)}."
-    if len(history) < MIN_CHECKS:
-        return Verdict.TOO_SHORT, f"It takes {MIN_CHECKS} checks to judge, not {len(history)}."
-    trend = measure_trend(history)
-    if trend.has_turned(_RISE):
-        rise = (
-            f"Validation is {trend.share(trend.rise):.1%} worse than around "
-            f"{history.locate(trend.floor_index)}"
+        where = history.locate(len(history) - 1)
+        return _Finding(Verdict.DIVERGED, f"The loss is not finite at {where}.", _NOT_FINITE)
+    if (trend := measure_trend(history)) is None:
+        return _Finding(
+            Verdict.TOO_SHORT,
+            f"A verdict takes {MIN_CHECKS} finite validation checks; there are {len(history)}.",
+            "Train longer, or validate more often.",
         )
-        if trend.train_fall < -_TRAIN_FALL:
-            return Verdict.DIVERGED, f"{rise}, and the training loss has risen too."
-        return Verdict.OVERFITTING, f"{rise}, and the training loss has not risen."
-    gain = trend.earlier_level - trend.level
-    if trend.share(gain) > _GAIN and gain > 2 * trend.noise:
-        return Verdict.IMPROVING, f"Validation gained {trend.share(gain):.1%} in the latest checks."
-    if trend.recent_train_fall > _TRAIN_FALL:
-        return Verdict.MEMORIZING, (
-            f"Validation is flat while the training loss fell {trend.recent_train_fall:.1%}."
+    if trend.has_turned:
+        return _judge_rise(history, trend)
+    if trend.val_lately.fell(_GAIN) and trend.rise <= max(MIN_RISE, 2 * trend.noise):
+        return _Finding(
+            Verdict.IMPROVING,
+            f"Validation gained {trend.val_lately.fall:.1%} over the last quarter of the run.",
+            "Train longer: validation has not levelled off.",
         )
-    learnt = trend.share(trend.first - trend.level)
-    if learnt < _RISE:
-        return Verdict.UNDERFITTING, "Validation is flat, and no better than at the first check."
-    return Verdict.GOOD_FIT, "Validation and training have both levelled off."
+    return _find_underfitting(history, trend, target, baseline) or _judge_level(
+        history, trend, target
+    )
+
+
+def _judge_rise(history: History, trend: Trend) -> _Finding:
+    rise = (
+        f"Validation is {trend.rise:.1%} worse than around {history.locate(trend.floor_index)}, "
+        f"against noise of {trend.noise:.1%}"
+    )
+    train = trend.train_since_floor
+    if train is None:
+        return _Finding(Verdict.OVERFITTING, f"{rise}. Training is unknown.", _REGULARISE)
+    if train.rose(_TRAIN_MOVE):
+        return _Finding(
+            Verdict.DIVERGED,
+            f"{rise}, and training is worse too, by {-train.fall:.1%}.",
+            "Lower the learning rate or clip gradients. If regularisation was rising, ease it.",
+        )
+    return _Finding(Verdict.OVERFITTING, f"{rise}, while training {_moved(train)}.", _REGULARISE)
+
+
+def _find_underfitting(
+    history: History, trend: Trend, target: float | None, baseline: float | None
+) -> _Finding | None:
+    """A level curve looks the same at any height, so this takes evidence."""
+    if _meets(history, history.best_value, target):
+        return None
+    train = history.train[-1]
+    if math.isnan(train):
+        train = history.val[-1]
+    still_learning = trend.train_lately is not None and trend.train_lately.fell(_TRAIN_MOVE)
+    if target is not None and not _meets(history, train, target) and not still_learning:
+        evidence = f"The run has levelled off at {train:.4g}, short of the target {target:.4g}."
+        return _Finding(Verdict.UNDERFITTING, evidence, _FIT_HARDER)
+    if baseline is not None:
+        if _meets(history, train, baseline - history.sign * _TRAIN_MOVE * abs(baseline)):
+            return None
+        evidence = f"The run is at {train:.4g}, hardly better than the baseline {baseline:.4g}."
+        return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
+    overall = trend.train_overall
+    if overall and not overall.fell(_STILL) and not trend.val_overall.fell(_STILL):
+        evidence = f"Since the first check training {_moved(overall)}, and validation is flat."
+        return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
+    return None
+
+
+def _judge_level(history: History, trend: Trend, target: float | None) -> _Finding:
+    flat = f"Validation is flat within noise of {trend.noise:.1%}"
+    more_data = "More epochs will not help. Try more data, augmentation, dropout or weight decay."
+    if trend.train_lately and trend.train_lately.fell(_TRAIN_MOVE):
+        evidence = f"{flat}, while training {_moved(trend.train_lately)} over the last quarter."
+        return _Finding(Verdict.MEMORIZING, evidence, more_data)
+    train = history.train[-1]
+    misses = target is not None and not _meets(history, history.best_value, target)
+    if (train >= 0 and min(map(history.relative_gap_at, (-2, -1))) > _COLLAPSED) or (
+        misses and _meets(history, train, target)
+    ):
+        evidence = f"{flat} at {history.val[-1]:.3g}, while training has reached {train:.3g}."
+        return _Finding(Verdict.MEMORIZING, evidence, more_data)
+    advice = "For more, try a lower learning rate at the end, or a larger model."
+    if target is None:
+        advice += " Curves cannot show whether this level is good: pass target= to check it."
+    level = ", and so is training" if trend.train_lately else ""
+    return _Finding(Verdict.GOOD_FIT, f"{flat} at {history.val[-1]:.4g}{level}.", advice)
+
+
+def _meets(history: History, value: float | None, bar: float | None) -> bool:
+    return value is not None and bar is not None and history.sign * value <= history.sign * bar
+
+
+def _moved(movement: Movement) -> str:
+    return f"{'improved' if movement.fall >= 0 else 'worsened'} by {abs(movement.fall):.1%}"

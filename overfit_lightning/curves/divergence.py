@@ -1,10 +1,11 @@
-"""The default stopping rule."""
+"""A stopping rule that forecasts nothing: it reacts to a turn or a stall."""
 
 from dataclasses import KW_ONLY, dataclass
 
-from overfit_lightning.curves.arguments import require_count, require_number
+from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.history import History
-from overfit_lightning.curves.rules import Patience, Plan, Rule
+from overfit_lightning.curves.plan import Plan
+from overfit_lightning.curves.rules import Patience, Rule
 from overfit_lightning.curves.trend import measure_trend
 
 _SMALLEST_GAIN = 1e-4
@@ -17,19 +18,15 @@ class Divergence(Rule):
     Nothing here depends on the metric's scale or sign.
 
     Args:
-        rise: Validation has turned away once it is worse than its smoothed best by this share
-            and by more than its noise explains, while the training loss is no higher.
-        confirm: The validation checks that must have passed since the best for that.
+        confirm: The validation checks that must have passed since the best before a turn counts.
         patience: Without such a turn, stop after this many checks with no gain of 0.01%.
     """
 
     _: KW_ONLY
-    rise: float = 0.03
     confirm: int = 5
     patience: int = 20
 
     def __post_init__(self) -> None:
-        require_number("rise", self.rise)
         require_count("confirm", self.confirm)
         require_count("patience", self.patience)
 
@@ -41,12 +38,16 @@ class Divergence(Rule):
         stalled = self._stall.reason_to_stop(history, plan)
         assert history.best_index is not None
         since_best = len(history) - 1 - history.best_index
-        if since_best >= self.confirm:
-            trend = measure_trend(history)
-            if trend.has_turned(self.rise) and not trend.train_fall < 0:
-                return (
-                    f"{history.name} has diverged from the training loss: {since_best} "
-                    f"validation checks after its best it is {trend.share(trend.rise):.1%} "
-                    "worse, which its noise does not explain"
-                )
+        if since_best >= self.confirm and (diverged := describe_divergence(history)):
+            return f"{diverged}, {since_best} validation checks after its best"
         return stalled
+
+
+def describe_divergence(history: History) -> str | None:
+    """Words for validation having risen beyond its noise while training has not, if it has."""
+    trend = measure_trend(history)
+    if trend is None or not trend.has_turned:
+        return None
+    if trend.train_since_floor and trend.train_since_floor.rose(0):
+        return None
+    return f"{history.name} has diverged from training and is {trend.rise:.1%} worse than it was"

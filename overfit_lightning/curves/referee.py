@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 
 from overfit_lightning.curves.arguments import require_count
-from overfit_lightning.curves.divergence import Divergence
+from overfit_lightning.curves.forecast import Forecast
 from overfit_lightning.curves.history import Check, History, require_history
-from overfit_lightning.curves.rules import Plan, Rule
+from overfit_lightning.curves.plan import Plan
+from overfit_lightning.curves.rules import Rule
 
 RuleLike = Rule | Callable[[History], bool | str | None]
 
@@ -21,7 +22,7 @@ class Referee:
     ) -> None:
         self.history = like.emptied()
         self._warmup, self._check_finite = warmup, check_finite
-        self._rule = Divergence() if rule is None else rule
+        self._rule = Forecast() if rule is None else rule
         if isinstance(self._rule, Rule):
             self._rule = copy.deepcopy(self._rule)
             self._rule.start()
@@ -50,6 +51,7 @@ def replay(
     rule: RuleLike | None = None,
     *,
     budget: int | None = None,
+    plan: Plan | None = None,
     warmup: int = 0,
     check_finite: bool = True,
 ) -> int:
@@ -59,6 +61,7 @@ def replay(
         history: A recorded run.
         rule: As for ``DivergenceEarlyStopping``; ``None`` is the default rule.
         budget: The checks that were planned, or ``None`` if the rule is not to know.
+        plan: Instead of ``budget``: that and the learning rates, such as a stopper's ``plan``.
         warmup: The first checks, during which the rule cannot stop the run.
         check_finite: Stop at a value that is not finite.
 
@@ -70,13 +73,13 @@ def replay(
     require_history(history)
     require_rule(rule)
     require_count("warmup", warmup, minimum=0)
-    if budget is not None:
-        require_count("budget", budget)
+    if plan is not None and budget is not None:
+        raise ValueError("Pass `budget` or `plan`, not both: a plan has its own budget.")
+    plan = plan or Plan(budget)
     if not history:
         raise ValueError("The history has no validation checks to replay.")
     referee = Referee(rule, history, warmup=warmup, check_finite=check_finite)
-    plan = Plan(budget)
-    last = min(len(history), budget or len(history)) - 1
+    last = min(len(history), plan.budget or len(history)) - 1
     stops = (index for index in range(last + 1) if referee.add(history.check_at(index), plan))
     return next(stops, last)
 

@@ -8,17 +8,7 @@ import numpy as np
 
 from overfit_lightning.curves.arguments import require_count, require_number
 from overfit_lightning.curves.history import History
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What is known of the run's future.
-
-    Attributes:
-        budget: The validation checks planned in all, or ``None`` if that is unknown.
-    """
-
-    budget: int | None = None
+from overfit_lightning.curves.plan import Plan
 
 
 class Rule(ABC):

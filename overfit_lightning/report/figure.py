@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from overfit_lightning.curves.diagnosis import diagnose
+from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import stem
 
@@ -16,9 +16,9 @@ _TRAIN_LABELS = {
 }
 
 
-def plot_history(history: History) -> Figure:
+def plot_history(history: History, diagnosis: Diagnosis | None = None) -> Figure:
     """Draw a run, titled with its verdict. Save the result with ``.savefig(path)``."""
-    verdict = diagnose(history).verdict.replace("_", " ")
+    verdict = (diagnosis or diagnose(history)).verdict.replace("_", " ")
     unit, positions = _axis(history)
     figure = Figure(figsize=(5.4, 3.6), dpi=122)
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.91)
