@@ -20,3 +20,7 @@ trainer:
     - class_path: overfit_lightning.WeightDecayScheduler
       init_args:
         schedule: 0.05
+    - class_path: overfit_lightning.Mixup
+      init_args: {alpha: 0.4, mode: cutmix, p: 0.3}
+    - class_path: overfit_lightning.WeightPenalty
+      init_args: {group_lasso: 1.0e-4, group_dim: 0}

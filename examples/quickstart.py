@@ -1,4 +1,4 @@
-"""Watch a network overfit, stop it in time, and test the best weights."""
+"""Train with guard(), test the best weights, and draw the run."""
 
 import sys
 
@@ -11,9 +11,9 @@ max_epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 100
 
 L.seed_everything(0)
 model, data = MLP(), DigitsDataModule()
-monitor, stopper = ol.GapMonitor(), ol.DivergenceEarlyStopping()
+monitor, regularizer, averager, stopper = callbacks = ol.guard()
 
-trainer = L.Trainer(max_epochs=max_epochs, callbacks=[monitor, stopper])
+trainer = L.Trainer(max_epochs=max_epochs, callbacks=callbacks)
 trainer.fit(model, datamodule=data)
 trainer.test(model, datamodule=data)
 

@@ -10,22 +10,35 @@ from overfit_lightning.curves.history import History
 from overfit_lightning.curves.referee import replay
 
 if TYPE_CHECKING:
+    from overfit_lightning.callbacks.augment import Augment, InputNoise
+    from overfit_lightning.callbacks.auto_regularizer import AutoRegularizer
+    from overfit_lightning.callbacks.averaging import WeightAverager
     from overfit_lightning.callbacks.dropout_scheduler import DropoutScheduler
     from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
     from overfit_lightning.callbacks.gap_monitor import GapMonitor
+    from overfit_lightning.callbacks.guard import guard
+    from overfit_lightning.callbacks.mixup import Mixup
     from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
+    from overfit_lightning.callbacks.weight_penalty import WeightPenalty
     from overfit_lightning.report.figure import plot_history
 
 __all__ = [
+    "Augment",
+    "AutoRegularizer",
     "Diagnosis",
     "DivergenceEarlyStopping",
     "DropoutScheduler",
     "GapMonitor",
     "History",
+    "InputNoise",
+    "Mixup",
     "OverfitWarning",
     "Verdict",
+    "WeightAverager",
     "WeightDecayScheduler",
+    "WeightPenalty",
     "diagnose",
+    "guard",
     "plot_history",
     "replay",
     "rules",
@@ -34,6 +47,13 @@ __all__ = [
 
 # These take seconds to import, which work on recorded curves should not pay.
 _LAZY = {
+    "Augment": "callbacks.augment",
+    "AutoRegularizer": "callbacks.auto_regularizer",
+    "InputNoise": "callbacks.augment",
+    "Mixup": "callbacks.mixup",
+    "WeightAverager": "callbacks.averaging",
+    "WeightPenalty": "callbacks.weight_penalty",
+    "guard": "callbacks.guard",
     "DivergenceEarlyStopping": "callbacks.early_stopping",
     "DropoutScheduler": "callbacks.dropout_scheduler",
     "GapMonitor": "callbacks.gap_monitor",

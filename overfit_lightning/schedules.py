@@ -1,5 +1,6 @@
 """Schedules for ``DropoutScheduler`` and ``WeightDecayScheduler``."""
 
+from overfit_lightning.curves.adaptive import Adaptive
 from overfit_lightning.curves.schedules import (
     Constant,
     Cosine,
@@ -12,6 +13,7 @@ from overfit_lightning.curves.schedules import (
 )
 
 __all__ = [
+    "Adaptive",
     "Constant",
     "Cosine",
     "EarlyDropout",

@@ -69,11 +69,33 @@ def run(strategy, label, module, train=None, watch=True):
         torch.save(parent, f"{label}-parent.pt")
 
 
+def run_guarded(strategy):
+    callbacks, module, witness = ol.guard(), Net(), Witness()
+    extras = ol.WeightPenalty(1e-3, exact_zeros=True), ol.Mixup(), ol.InputNoise(), witness
+    trainer = make_trainer(*callbacks, *extras, strategy=strategy, devices=2, max_epochs=15)
+    trainer.fit(module, DataLoader(dataset(32), 4), DataLoader(dataset(24, seed=1), 4))
+    report = results(callbacks[0], callbacks[3], module) | {"moves": callbacks[1].moves}
+    torch.save(report | {"scored": witness.scored}, f"guarded-{trainer.global_rank}.pt")
+
+    penalised, in_loss = Net(), PenaltyInLoss()
+    for module, callbacks in ((penalised, [ol.WeightPenalty(l2=0.1)]), (in_loss, [])):
+        torch.manual_seed(0)
+        trainer = make_trainer(*callbacks, strategy=strategy, devices=2)
+        trainer.fit(module, DataLoader(dataset(32), 4))
+    assert torch.allclose(penalised.net[0].weight, in_loss.net[0].weight, atol=1e-4)
+
+
+class PenaltyInLoss(Net):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + 0.1 * sum(self.net[at].weight.square().sum() for at in (0, 4))
+
+
 if __name__ == "__main__":
     strategy = sys.argv[1]
     run(strategy, "disagreeing", Disagreeing(script=[], weight_decay=0))
     if strategy == "ddp":
         run(strategy, "watched", Net())
         run(strategy, "unwatched", Net(), watch=False)
+        run_guarded(strategy)
         marked = torch.utils.data.TensorDataset(*dataset(32).tensors, torch.zeros(32))
         run(strategy, "rejecting", RejectsOnOneRank(), marked)

@@ -53,6 +53,27 @@ def check_decay(scheduler, witness, module, key, tolerance):
     assert set(witness.decays[-1]) == {0.3 if len(witness.decays) > 1 else 0.02}
 
 
+def check_regularizer(regularizer, witness, module, key, tolerance):
+    assert (witness.dropouts[0], witness.decays[0][0]) == (0.2, 0.01)
+    assert len(regularizer.moves) >= min(len(witness.logged), 3)
+    assert regularizer.moves[-1]["weight_decay"] > 0.01
+
+
+def check_averager(averager, witness, module, key, tolerance):
+    raw = averager.state_dict()["raw"]
+    assert torch.allclose(module.net[0].weight, witness.scored[-1]["net.0.weight"], atol=0.1)
+    assert not torch.equal(module.net[0].weight, raw["net.0.weight"])
+
+
+def check_penalty(penalty, witness, module, key, tolerance):
+    assert module.net[0].weight.norm() < 0.75 * Net().net[0].weight.norm()
+
+
+def check_inputs_were_edited(editor, witness, module, key, tolerance):
+    rows = dataset(32).tensors[0].to(module.trained_on.dtype)
+    assert not all((rows == row).all(1).any() for row in module.trained_on.cpu())
+
+
 # For each callback: how to make one, a second that can run beside it, and its proof of work.
 CASES = {
     "GapMonitor": (ol.GapMonitor, lambda: ol.GapMonitor("val_acc"), check_monitor),
@@ -71,7 +92,28 @@ CASES = {
         lambda: ol.WeightDecayScheduler(0.1, groups=1),
         check_decay,
     ),
+    "AutoRegularizer": (
+        lambda: ol.AutoRegularizer(include="net.*"),
+        lambda: ol.AutoRegularizer(include="spare", weight_decay=False),
+        check_regularizer,
+    ),
+    "WeightAverager": (lambda: ol.WeightAverager(1.0), None, check_averager),
+    "WeightPenalty": (
+        lambda: ol.WeightPenalty(l1=ol.schedules.Linear(0.1, 0.2), l2=1.0, interval="step"),
+        lambda: ol.WeightPenalty(group_lasso=0.01),
+        check_penalty,
+    ),
+    "Augment": (
+        lambda: ol.Augment(torch.neg, ol.schedules.Linear(0.5, 1.0)),
+        lambda: ol.Augment(torch.tanh),
+        check_inputs_were_edited,
+    ),
+    "InputNoise": (lambda: ol.InputNoise(0.3), ol.InputNoise, check_inputs_were_edited),
+    "Mixup": (lambda: ol.Mixup(2.0), ol.Mixup, check_inputs_were_edited),
 }
+
+
+STATEFUL = [name for name, (make, *_) in CASES.items() if make().state_dict()]
 
 
 @pytest.fixture(params=CASES)
@@ -115,7 +157,7 @@ def test_importing_the_package_leaves_torch_unloaded():
         ({}, 4),
         ({"num_sanity_val_steps": -1}, 4),
         ({"num_sanity_val_steps": 0}, 4),
-        ({"val_check_interval": 0.5}, 8),
+        ({"val_check_interval": 0.5, "max_epochs": 2}, 4),
         ({"val_check_interval": 3, "check_val_every_n_epoch": None}, 5),
         ({"check_val_every_n_epoch": 2}, 2),
         ({"accumulate_grad_batches": 3}, 4),
@@ -188,6 +230,7 @@ def test_pickling_before_and_after_a_fit(name, clone):
     fit_and_check(name, callback=clone(callback))
 
 
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[1]])
 def test_two_instances_keep_their_own_state(name):
     class TwoParts(Net):
         def __init__(self):
@@ -198,14 +241,19 @@ def test_two_instances_keep_their_own_state(name):
             groups = [{"params": self.net[:2].parameters()}, {"params": self.net[2:].parameters()}]
             return torch.optim.AdamW(groups, 0.05)
 
-    first, second = make(name), CASES[name][1]()
-    fit(TwoParts(), first, second).save_checkpoint("both.ckpt")
+    first, second, alone, both = make(name), CASES[name][1](), TwoParts(), TwoParts()
+    fit(both, first, second).save_checkpoint("both.ckpt")
+    if name not in STATEFUL:
+        fit(alone, first)
+        assert not same_weights(alone, both)
+        return
     saved = torch.load("both.ckpt", weights_only=True)["callbacks"]
     assert plain(saved[first.state_key]) == plain(first.state_dict())
     assert plain(saved[second.state_key]) == plain(second.state_dict())
     assert plain(first.state_dict()) != plain(second.state_dict())
 
 
+@pytest.mark.parametrize("name", STATEFUL)
 def test_identical_twins_are_refused(name):
     module = Net()
     module.configure_callbacks = lambda: [make(name), make(name)]
@@ -249,6 +297,7 @@ def test_resuming_in_mid_epoch_changes_nothing(name):
         assert plain(resumed.state_dict()) == plain(whole.state_dict()), step
 
 
+@pytest.mark.parametrize("name", STATEFUL)
 def test_state_is_plain_and_versioned(name):
     def is_plain(value):
         if type(value) is dict:

@@ -39,6 +39,12 @@ def test_subprocess_launch():
         clean = [evaluate(weights, dataset(32))[0] for weights in watched["scored"]]
         assert watched["history"]["train"] == pytest.approx(clean, rel=1e-5)
 
+    first, second = (torch.load(f"guarded-{rank}.pt") for rank in (0, 1))
+    assert (first["moves"], first["stop"]) == (second["moves"], second["stop"])
+    assert len({move["weight_decay"] for move in first["moves"]}) > 1
+    for report in (first, second):
+        assert same_weights(report["weights"], first["scored"][first["stop"][1]])
+
     first, second, _ = reports("rejecting")
     assert first["history"] == second["history"]
     assert first["history"]["train_source"] == "running"

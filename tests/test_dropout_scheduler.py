@@ -160,7 +160,7 @@ def test_says_when_there_is_nothing_to_schedule():
         fit(Net(), ol.DropoutScheduler(0.5, include="encoder.*"))
     module = carrying(rnn=nn.LSTM(2, 2))
     module.net[3], module.dropout = nn.Identity(), 0.2
-    with pytest.raises(ValueError, match="found no dropout"):
+    with pytest.raises(ValueError, match="no dropout in the model"):
         fit(module, ol.DropoutScheduler(0.5))
 
 

@@ -141,9 +141,7 @@ def test_does_not_wait_for_one_while_overfitting():
     script = [2.0, 1.2, *np.linspace(1, 4, 98)]
     stop, stopper = stop_of(scheduled(script, lambda o: schedulers.MultiStepLR(o, [60])))
     assert stop < 30
-    assert re.search(
-        r"diverged.*forecast of further gain is .*%.*tolerance of 0.2%", stopper.reason
-    )
+    assert re.search(r"diverged.*forecast of further gain is [\d.]+%", stopper.reason)
 
 
 def test_waits_out_a_warm_up():

@@ -48,6 +48,8 @@ class Steps:
         return self.net(inputs)
 
     def loss(self, batch):
+        if self.training:
+            self.trained_on = batch[0]
         return F.cross_entropy(self(batch[0]), batch[1])
 
     def training_step(self, batch, batch_idx):

@@ -56,6 +56,12 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Called once when the fit ends, whether or not by an exception."""
 
+    def _is_idle(self, hook: str) -> bool:
+        return getattr(type(self), hook) is getattr(Callback, hook)
+
+    def _ready_weights(self, trainer: Trainer, module: LightningModule) -> None:
+        """Finish the weights that this validation scores. Called before each extra pass."""
+
     def _results(self) -> dict[str, Any]:
         """The state that a spawned fit hands back to its parent process."""
         return self.state_dict()
@@ -66,11 +72,12 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         return self._generate_state_key(**self._identity())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **self._save()}
+        state = self._save()
+        return state and {"format_version": FORMAT_VERSION, **state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing an earlier checkpoint must not wind back the results of the fit.
-        if self._stage not in (None, "fit"):
+        if self._stage not in (None, "fit") or not state_dict:
             return
         if (version := state_dict.get("format_version")) != FORMAT_VERSION:
             raise ValueError(
@@ -90,7 +97,7 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         ranks.return_to_parent(trainer, self._address, self._results)
         # Calling empty hooks would be half of what the callbacks cost. Lightning skips None.
         for hook in _STEP_HOOKS:
-            if getattr(type(self), hook) is getattr(Callback, hook):
+            if self._is_idle(hook):
                 vars(self).setdefault(hook, None)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -115,6 +122,7 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._address = ranks.register(self, self._address)
+        vars(self).pop("state_key", None)
 
     def _start_afresh(self) -> None:
         vars(self).update(dict.fromkeys(self._LIVE))
@@ -140,8 +148,29 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
             warnings.warn(f"{type(self).__name__}: {message}", OverfitWarning, stacklevel=2)
 
 
+class StatelessCallback(OverfitCallback):
+    """A callback whose settings and the Trainer's counters say all, so that it saves nothing."""
+
+    def _reset(self) -> None: ...
+
+    def _identity(self) -> dict[str, Any]:
+        return {"instance": self._address}
+
+    def _save(self) -> dict[str, Any]:
+        return {}
+
+    def _load(self, state: dict[str, Any]) -> None: ...
+
+
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def refuse_sharding(trainer: Trainer, who: str, advice: str) -> None:
+    sharded = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+    if is_a(trainer.strategy, *sharded):
+        name = type(trainer.strategy).__name__
+        raise ValueError(f"{who} cannot work on the weights that {name} shards. {advice}")
 
 
 def is_a(instance: object, *class_names: str) -> bool:

@@ -13,7 +13,7 @@ from overfit_lightning.callbacks.base import callbacks_of, is_a
 
 Weights = dict[str, Any]
 
-_NEVER_SWAP = ("OverfitCallback", "ProgressBar", "Checkpoint", "EarlyStopping")
+_NEVER_SWAP = ("Watcher", "ProgressBar", "Checkpoint", "EarlyStopping")
 
 
 def copy_weights(module: LightningModule) -> Weights:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from overfit_lightning.callbacks import ranks
+from overfit_lightning.callbacks.base import OverfitCallback, callbacks_of
 from overfit_lightning.callbacks.isolation import (
     NotIsolatedError,
     Snapshot,
@@ -22,6 +23,8 @@ from overfit_lightning.callbacks.isolation import (
 )
 from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
 from overfit_lightning.callbacks.train_sample import TrainSample, sample_of_fit, sample_of_loader
+from overfit_lightning.callbacks.watcher import Reading
+from overfit_lightning.curves.names import split_loader
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
@@ -31,19 +34,46 @@ class CleanScores:
     """What the step logged and returned on the sample, the same on every rank.
 
     Attributes:
+        loader: The validation loader that the pass stood in for.
         logged: By name. Those in ``summed`` are sums per row, to be scaled to validation's size.
     """
 
-    logged: dict[str, float] = field(default_factory=dict)
-    summed: frozenset[str] = frozenset()
-    returned: float | None = None
+    loader: int
+    logged: dict[str, float]
+    summed: frozenset[str]
+    returned: float | None
+
+    def is_of(self, key: str) -> bool:
+        """Whether the pass stood in for the loader that logs this validation metric."""
+        return split_loader(key)[1] == self.loader
+
+    def matching(self, reading: Reading) -> dict[str, float]:
+        """The training value of each metric of that validation that has one."""
+        values = {}
+        for key in filter(lambda key: self.is_of(key) or key in self.logged, reading.values):
+            if (name := split_loader(key)[0]) in self.logged:
+                values[key] = self.logged[name] * (reading.rows if name in self.summed else 1)
+        returned_key = reading.choice.returned_key or ""
+        if (
+            returned_key in reading.values
+            and self.returned is not None
+            and self.is_of(returned_key)
+        ):
+            values.setdefault(returned_key, self.returned)
+        return values
 
 
 class CleanPass:
     """Scores a fixed training sample. Call it inside validation, on every rank."""
 
-    def __init__(self, loader: Iterable[Any] | None, rows: int | None) -> None:
-        self._loader, self._rows = loader, rows
+    def __init__(
+        self,
+        loader: Iterable[Any] | None = None,
+        rows: int | None = None,
+        like_training: bool = False,
+    ) -> None:
+        self._loader, self._rows, self._like_training = loader, rows, like_training
+        self._latest: tuple[tuple[int, int], CleanScores] | None = None
         self._sample: TrainSample | None = None
         self._drawn_from: tuple[Any, int] | None = None
         self._batches = 0
@@ -52,8 +82,29 @@ class CleanPass:
         self._log = torch.compiler.disable(self._recorder.log)
         self._step_edits_parameters: bool | None = None
 
-    def run(self, trainer: Trainer, module: LightningModule, loader_index: int) -> CleanScores:
-        """Raises ``NotIsolatedError``, on all ranks at once, if the pass cannot be made."""
+    def scores(self, trainer: Trainer, module: LightningModule, loader_index: int) -> CleanScores:
+        """The plain pass, made once for each validation however many callbacks ask."""
+        moment = (trainer.fit_loop.total_batch_idx, loader_index)
+        if self._latest is None or self._latest[0] != moment:
+            self._latest = moment, self.run(trainer, module, loader_index)
+        return self._latest[1]
+
+    def run(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        loader_index: int,
+        *,
+        before: Callable[[LightningModule], None] | None = None,
+        after: Callable[[LightningModule], None] | None = None,
+    ) -> CleanScores:
+        """Make the pass. What ``before`` and ``after`` change in the module is undone with it.
+
+        Raises ``NotIsolatedError``, on all ranks at once, if the pass cannot be made.
+        """
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, OverfitCallback):
+                callback._ready_weights(trainer, module)
         if is_param_in_hook_signature(module.validation_step, "dataloader_iter", explicit=True):
             raise NotIsolatedError("validation_step fetches its own batches")
         with private_randomness(trainer.strategy.root_device):
@@ -65,18 +116,22 @@ class CleanPass:
                 "the module could not be isolated",
                 lambda: stack.enter_context(self._isolated(trainer, module)),
             )
+            if before is not None:
+                before(module)
             _on_all_ranks(
                 trainer,
                 "validation_step could not score training batches",
                 lambda: self._step_through(trainer, module, loader_index),
             )
+            if after is not None:
+                after(module)
             # Only now, since computing a metric waits for every other rank.
             reports = _on_all_ranks(
                 trainer, "a metric could not be computed", self._recorder.report, share=True
             )
         returned = ranks.pooled([(report.returned, report.rows) for report in reports])
         logged = ranks.pooled([(report.logged, report.rows) for report in reports])
-        return CleanScores(logged, reports[0].summed, returned.get("loss"))
+        return CleanScores(loader_index, logged, reports[0].summed, returned.get("loss"))
 
     def _draw_sample(self, trainer: Trainer, loader_index: int) -> None:
         source = self._loader if self._loader is not None else trainer.train_dataloader
@@ -88,7 +143,7 @@ class CleanPass:
             if self._loader is not None:
                 self._sample = sample_of_loader(self._loader)
             else:
-                self._sample = sample_of_fit(trainer, loader_index, self._rows)
+                self._sample = sample_of_fit(trainer, loader_index, self._rows, self._like_training)
             return self._sample.length
 
         # A step may talk to the other ranks, so all take the same number.

@@ -30,7 +30,12 @@ class DecayExemption:
     Decaying by hand would have to imitate each optimiser, clipping and gradient scaling.
     """
 
-    def __init__(self, optimizer: Optimizer, groups: list[Group], spared: set[int]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, groups: list[tuple[Group, float]], spared: set[int]
+    ) -> None:
+        """``groups`` come with the decay that their spared parameters keep ``share`` of."""
+        self.share = 1.0
+        self._bases = [base for _, base in groups]
         self._optimizer = optimizer
         self._parts = [
             (
@@ -39,7 +44,7 @@ class DecayExemption:
                 [p for p in group["params"] if id(p) not in spared],
                 [p for p in group["params"] if id(p) in spared],
             )
-            for group in groups
+            for group, _ in groups
         ]
         self._added: list[Group] = []
         self._hooks = [
@@ -72,8 +77,8 @@ class DecayExemption:
     def _split(self) -> None:
         if self._added:
             return
-        for group, _, decayed, spared in self._parts:
-            self._added.append(group | {"params": spared, "weight_decay": 0.0})
+        for (group, _, decayed, spared), base in zip(self._parts, self._bases, strict=True):
+            self._added.append(group | {"params": spared, "weight_decay": self.share * base})
             group["params"] = decayed
         self._optimizer.param_groups.extend(self._added)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from overfit_lightning.callbacks.base import is_a
+from overfit_lightning.callbacks.patterns import Selection, plain_name
 
 # Plain numbers that attention blocks, Hugging Face models and timm read as they run.
 _RATE_ATTRIBUTES = (
@@ -59,10 +60,19 @@ def find_dropout_sites(model: nn.Module) -> list[DropoutSite]:
     compiled: dict[str, bool] = {}
     for path, layer in model.named_modules():
         compiled[path] = compiled.get(path.rpartition(".")[0], False) or _is_compiled(layer)
-        plain_path = ".".join(part for part in path.split(".") if part != "_orig_mod")
         for attribute in _rate_attributes(layer):
-            sites.append(DropoutSite(plain_path, layer, attribute, compiled[path]))
+            sites.append(DropoutSite(plain_name(path), layer, attribute, compiled[path]))
     return sites
+
+
+def select_dropout_sites(model: nn.Module, selection: Selection) -> list[DropoutSite]:
+    if not (found := find_dropout_sites(model)):
+        raise ValueError(
+            "There is no dropout in the model to set. Add nn.Dropout layers; p=0 will do. "
+            "F.dropout with a constant, scripted layers and one-layer RNNs cannot change."
+        )
+    chosen = selection.choose([site.name for site in found], "dropout")
+    return [site for site in found if site.name in chosen]
 
 
 def _rate_attributes(layer: nn.Module) -> list[str]:

@@ -6,18 +6,21 @@ from typing import Any, ClassVar
 from lightning.pytorch import LightningModule, Trainer
 
 from overfit_lightning.callbacks import best_weights, run_length
-from overfit_lightning.callbacks.base import callbacks_of, is_a
+from overfit_lightning.callbacks.base import callbacks_of, is_a, refuse_sharding
 from overfit_lightning.callbacks.best_weights import Weights
-from overfit_lightning.callbacks.gap_monitor import GapMonitor
+from overfit_lightning.callbacks.gap_monitor import gap_monitors
 from overfit_lightning.callbacks.rate_plan import plan_of
+from overfit_lightning.callbacks.steerer import steerers
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_count
+from overfit_lightning.curves.forecast import Forecast
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.referee import Referee, RuleLike, describe_rule, require_rule
 
-_SHARDED = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
+# A steered run goes on gaining slowly, for longer than those the forecast was fitted to.
+STEERED_TOLERANCE = 0.001
 
 
 class DivergenceEarlyStopping(Watcher):
@@ -27,7 +30,8 @@ class DivergenceEarlyStopping(Watcher):
         monitor: The validation metric to watch. By default, the loss.
         mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
         rule: One of ``ol.rules``, or a function that takes the :class:`History` and returns
-            true, or a reason, to stop. By default ``Forecast()``.
+            true, or a reason, to stop. By default ``Forecast()``, with half its tolerance
+            beside an ``AutoRegularizer``.
         restore_best_weights: Keep a copy of the best weights on the CPU, and load it when the
             fit ends, for whatever reason.
         warmup: The first validation checks, during which the rule cannot stop the run.
@@ -80,6 +84,7 @@ class DivergenceEarlyStopping(Watcher):
         super()._reset()
         self.reason: str | None = None
         self.stopped_epoch: int | None = None
+        self._is_steered = False
         self._referee = self._new_referee(History())
         self.plan = Plan()
         self._restores = self.restore_best_weights
@@ -117,14 +122,12 @@ class DivergenceEarlyStopping(Watcher):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._is_steered = any(other._is_watching() for other in steerers(trainer))
         if stage != "fit" or not self._restores:
             return
-        if is_a(trainer.strategy, *_SHARDED):
-            raise ValueError(
-                f"DivergenceEarlyStopping cannot keep the weights that "
-                f"{type(trainer.strategy).__name__} shards. Pass restore_best_weights=False and "
-                "keep the best with ModelCheckpoint(monitor=...)."
-            )
+        advice = "Pass restore_best_weights=False, and use ModelCheckpoint(monitor=...)."
+        refuse_sharding(trainer, "DivergenceEarlyStopping", advice)
         first = next(peer for peer in self._peers(trainer) if peer.restore_best_weights)
         if first is not self:
             self._restores = False
@@ -137,7 +140,7 @@ class DivergenceEarlyStopping(Watcher):
             self._warn(
                 trainer,
                 "StochasticWeightAveraging does not validate its average as it goes, so the best "
-                "validated weights will replace it. Use WeightAveraging to have the average "
+                "validated weights will replace it. Use WeightAverager to have the average "
                 "scored, or pass restore_best_weights=False.",
             )
 
@@ -165,6 +168,7 @@ class DivergenceEarlyStopping(Watcher):
         if not self._restores:
             self._weights = None
         if self.reason and run_length.may_stop(trainer, at_epoch_end=False):
+            self._say(trainer, "this run had stopped already. To go on, resume with another rule.")
             trainer.should_stop = True
         else:
             self.reason = self.stopped_epoch = None
@@ -186,9 +190,9 @@ class DivergenceEarlyStopping(Watcher):
         )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Whatever their order in the Trainer, monitors go first; each check counts only once.
-        for monitor in _gap_monitors(trainer):
-            monitor._end_check(trainer, pl_module)
+        # Whatever their order in the Trainer, these go first; each check counts only once.
+        for other in (*gap_monitors(trainer), *steerers(trainer)):
+            other._end_check(trainer, pl_module)
         super().on_validation_end(trainer, pl_module)
         self._candidate = None
 
@@ -226,13 +230,15 @@ class DivergenceEarlyStopping(Watcher):
 
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
         check, history = reading.check, self.history
-        for monitor in _gap_monitors(trainer):
+        for monitor in gap_monitors(trainer):
             measured = monitor.histories.get(history.name)
             if measured and measured.steps[-1] == check.step:
                 check = check._replace(train=measured.train[-1])
                 history.train_source = measured.train_source
                 break
         reason = self._referee.add(check, self.plan)
+        if history.is_finite_at(-1) and any(other.is_rescuing for other in steerers(trainer)):
+            reason = None
         # A user's rule might consult a clock or a random number.
         reason = trainer.strategy.broadcast(reason)
         if self._restores and history.best_index == len(history) - 1:
@@ -256,7 +262,7 @@ class DivergenceEarlyStopping(Watcher):
             return
         if not self._model_holds_best:
             self._exchange(pl_module)
-        averaged = any(is_a(other, "WeightAveraging") for other in callbacks_of(trainer))
+        averaged = any(is_a(x, "WeightAveraging", "WeightAverager") for x in callbacks_of(trainer))
         best_weights.drop_running_averages(trainer)
         self._say(
             trainer,
@@ -274,8 +280,5 @@ class DivergenceEarlyStopping(Watcher):
         self._model_holds_best = not self._model_holds_best
 
     def _new_referee(self, like: History) -> Referee:
-        return Referee(self.rule, like, warmup=self.warmup, check_finite=self.check_finite)
-
-
-def _gap_monitors(trainer: Trainer) -> list[GapMonitor]:
-    return [other for other in callbacks_of(trainer) if isinstance(other, GapMonitor)]
+        rule = Forecast(STEERED_TOLERANCE) if self.rule is None and self._is_steered else self.rule
+        return Referee(rule, like, warmup=self.warmup, check_finite=self.check_finite)

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import Dataset
 
 from overfit_lightning.callbacks import board
+from overfit_lightning.callbacks.base import callbacks_of
 from overfit_lightning.callbacks.clean_pass import CleanPass, CleanScores
 from overfit_lightning.callbacks.dropout_sites import DropoutSite, find_dropout_sites
 from overfit_lightning.callbacks.isolation import NotIsolatedError
@@ -51,7 +52,7 @@ class GapMonitor(Watcher):
 
     _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_pass", "_scores", "_dropouts")
     _pass: CleanPass | None
-    _scores: tuple[int, CleanScores] | None
+    _scores: CleanScores | None
     _dropouts: list[DropoutSite] | None
 
     def __init__(
@@ -94,6 +95,12 @@ class GapMonitor(Watcher):
         """The verdict on the run so far."""
         return diagnose(self.history, target=self.target, baseline=self.baseline)
 
+    @property
+    def clean_pass(self) -> CleanPass:
+        """The pass of the current fit, which other callbacks share."""
+        self._pass = self._pass or CleanPass(self.train_loader, self.sample_size)
+        return self._pass
+
     def _identity(self) -> dict[str, Any]:
         own_loader = self.train_loader is not None
         return {
@@ -129,8 +136,6 @@ class GapMonitor(Watcher):
         position = self._peers(trainer).index(self)
         self._prefix = f"monitor{position + 1}/" if position else ""
         self._dropouts = find_dropout_sites(pl_module)
-        if self.history.train_source == "clean":
-            self._pass = CleanPass(self.train_loader, self.sample_size)
 
     def on_validation_batch_start(
         self,
@@ -141,11 +146,10 @@ class GapMonitor(Watcher):
         dataloader_idx: int = 0,
     ) -> None:
         # Only batch hooks are sure to see averaged weights swapped in, and eval mode set.
-        if self._pass is None or self._stale is None or self._val_rows:
+        if self._stale is None or self._val_rows or self.history.train_source != "clean":
             return
         try:
-            index = self._loader_index
-            self._scores = index, self._pass.run(trainer, pl_module, index)
+            self._scores = self.clean_pass.scores(trainer, pl_module, self._loader_index)
         except NotIsolatedError as error:
             self._fall_back(trainer, str(error))
 
@@ -192,17 +196,9 @@ class GapMonitor(Watcher):
         monitored = self.history.name
         measured, self._scores = self._scores, None
         if measured is not None:
-            index, scores = measured
-            if index != self._loader_index:  # the first check has only now named the loader
+            if not measured.is_of(monitored):  # the first check has only now named the loader
                 return {monitored: math.nan}
-            train = {}
-            for key in reading.values:
-                name, loader = split_loader(key)
-                if name in scores.logged and (loader == index or key == name):
-                    rows = reading.rows if name in scores.summed else 1
-                    train[key] = scores.logged[name] * rows
-            if reading.choice.returned_key in reading.values and scores.returned is not None:
-                train.setdefault(reading.choice.returned_key, scores.returned)
+            train = measured.matching(reading)
             if monitored in train:
                 return train
             self._fall_back(trainer, f"validation_step neither logs nor returns {monitored}")
@@ -215,7 +211,7 @@ class GapMonitor(Watcher):
         return {monitored: reading.check.train}
 
     def _fall_back(self, trainer: Trainer, reason: str) -> None:
-        self._pass, self.fallback_reason = None, reason
+        self.fallback_reason = reason
         # One curve must not mix two kinds of value.
         history = self.history
         history.train_source = "running"
@@ -258,3 +254,7 @@ class GapMonitor(Watcher):
                 # Exempt groups and placeholder layers would dilute the mean.
                 scalars[name] = fmean([value for value in values if value] or [0.0])
         return {f"regularization/{name}": value for name, value in scalars.items()}
+
+
+def gap_monitors(trainer: Trainer) -> list[GapMonitor]:
+    return [other for other in callbacks_of(trainer) if isinstance(other, GapMonitor)]

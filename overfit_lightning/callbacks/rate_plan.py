@@ -33,8 +33,8 @@ def plan_of(trainer: Trainer) -> Plan:
         scheduler: Any = config.scheduler
         if isinstance(scheduler, schedulers.ReduceLROnPlateau):
             known = 0 < ticks_per_check < math.inf
-            ticks = scheduler.patience + scheduler.cooldown + 1
-            plateau_wait = max(plateau_wait, math.ceil(ticks / ticks_per_check) if known else ticks)
+            wait = scheduler.patience + scheduler.cooldown + 1
+            plateau_wait = max(plateau_wait, math.ceil(wait / ticks_per_check) if known else wait)
         elif not rates and 0 < ticks_per_check < math.inf:
             ticks = [
                 max(math.ceil((check + 1) * ticks_per_check - 1e-9) - 1, 0) for check in checks

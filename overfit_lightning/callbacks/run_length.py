@@ -1,9 +1,11 @@
 """How far a fit has come and how far it is planned to go, in steps, epochs and checks."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
+
+Interval = Literal["epoch", "step"]
 
 
 def steps_done(trainer: Trainer, module: LightningModule) -> int:
@@ -13,6 +15,25 @@ def steps_done(trainer: Trainer, module: LightningModule) -> int:
         return loop.automatic_optimization.optim_progress.optimizer_steps
     # There, global_step counts the steps of every optimiser.
     return loop.batch_progress.total.processed
+
+
+def count(trainer: Trainer, module: LightningModule, interval: Interval) -> int:
+    return steps_done(trainer, module) if interval == "step" else trainer.current_epoch
+
+
+def planned(trainer: Trainer, interval: Interval) -> int | None:
+    return planned_steps(trainer) if interval == "step" else planned_epochs(trainer)
+
+
+def steps_per_pass(trainer: Trainer) -> float:
+    """Steps in an epoch. A stream's is taken as a fiftieth of the run, or failing that as 100."""
+    steps = _steps_per_epoch(trainer)
+    return steps if math.isfinite(steps) else max((planned_steps(trainer) or 5000) / 50, 1)
+
+
+def steps_per_decision(trainer: Trainer) -> float:
+    """An epoch, or a tenth of the run if that is shorter."""
+    return min(steps_per_pass(trainer), max((planned_steps(trainer) or math.inf) / 10, 1))
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -75,5 +96,5 @@ def _steps_per_epoch(trainer: Trainer) -> float:
     return _known(trainer.num_training_batches / trainer.accumulate_grad_batches) or math.inf
 
 
-def _known(count: float) -> int | None:
-    return math.ceil(count) if math.isfinite(count) else None
+def _known(amount: float) -> int | None:
+    return math.ceil(amount) if math.isfinite(amount) else None

@@ -66,8 +66,13 @@ def sample_of_loader(loader: Iterable[Any]) -> TrainSample:
     return TrainSample(loader)
 
 
-def sample_of_fit(trainer: Trainer, loader_index: int, rows: int | None) -> TrainSample:
-    """This rank's share of a uniform sample of the rows that the fit trains on."""
+def sample_of_fit(
+    trainer: Trainer, loader_index: int, rows: int | None, like_training: bool
+) -> TrainSample:
+    """This rank's share of a uniform sample of the rows that the fit trains on.
+
+    Batches have validation's size, or with ``like_training`` training's.
+    """
     train = _plain_loader(trainer.train_dataloader)
     combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
     assert combined is not None
@@ -77,6 +82,11 @@ def sample_of_fit(trainer: Trainer, loader_index: int, rows: int | None) -> Trai
     size = _batch_size(val) or train_size
     if isinstance(val, DataLoader) and isinstance(val.dataset, Sized) and val.batch_sampler:
         size = min(size, math.ceil(len(val.dataset) / trainer.world_size))
+    if like_training:
+        size = train_size
+        rows = (
+            min(math.ceil((rows or MIN_ROWS) / size), _MIN_BATCH_LIMIT) * size * trainer.world_size
+        )
     if train.batch_sampler is None and not _asks_for_lists(train):
         size = 1  # each item of the dataset is a whole batch
 
@@ -89,7 +99,7 @@ def sample_of_fit(trainer: Trainer, loader_index: int, rows: int | None) -> Trai
     chosen = random.Random(0).sample(range(len(keys)), min(rows, len(keys)))
     own = [keys[at] for at in chosen[trainer.global_rank :: trainer.world_size]]
     groups = [own[start : start + size] for start in range(0, len(own), size)]
-    if train.drop_last and len(groups) > 1 and len(groups[-1]) < size:
+    if (train.drop_last or like_training) and len(groups) > 1 and len(groups[-1]) < size:
         groups.pop()
 
     if train.batch_sampler is None:

@@ -48,11 +48,20 @@ class Watcher(OverfitCallback):
             raise ValueError(f"`monitor` must be the name of a logged metric, got {monitor!r}.")
         require_choice("mode", mode, "min", "max", None)
         self.monitor, self.mode = monitor, mode
+        # The metric and mode to watch if validation turns out to have no loss.
+        self.without_a_loss: tuple[str, Mode | None] | None = None
         self._follows_twin = monitor is not None and not names.is_whole_loss(monitor)
         super().__init__(verbose)
 
-    @abstractmethod
-    def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None: ...
+    def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
+        """Called once the metric is known, before its first ``_on_check``."""
+
+    def _is_watching(self) -> bool:
+        return True
+
+    def _is_idle(self, hook: str) -> bool:
+        is_for_watching = getattr(type(self), hook) is getattr(Watcher, hook)
+        return super()._is_idle(hook) or (is_for_watching and not self._is_watching())
 
     @abstractmethod
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None: ...
@@ -80,6 +89,8 @@ class Watcher(OverfitCallback):
         self._twin = BatchMean.from_dict(interval["twin"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_watching():
+            return
         if not trainer.enable_validation:
             raise ValueError(
                 f"{type(self).__name__} needs validation, and this fit has none. Give the module "
@@ -101,7 +112,7 @@ class Watcher(OverfitCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._trained = True
+        self._trained = self._is_watching()
         rows = rows_in(batch)
         if (loss := returned_loss(outputs)) is not None:
             # Lightning has divided it by this, even in a short last window.
@@ -193,7 +204,13 @@ class Watcher(OverfitCallback):
         self, trainer: Trainer, logged: dict[str, float], means: dict[str, float]
     ) -> MetricChoice:
         returned = [means[kind] for kind in ("returned", "unweighted") if kind in means]
-        self._choice = choice = choose_metric(trainer, self.monitor, self.mode, logged, returned)
+        try:
+            choice = choose_metric(trainer, self.monitor, self.mode, logged, returned)
+        except ValueError:
+            if self.without_a_loss is None:
+                raise
+            choice = choose_metric(trainer, *self.without_a_loss, logged, returned)
+        self._choice = choice
         if choice.key != self.monitor or self.mode is None or choice.key not in logged:
             better = "lower" if choice.mode == "min" else "higher"
             origin = "" if choice.key in logged else ", which validation_step returns"

@@ -50,12 +50,12 @@ class Forecast(Rule):
         if not (is_small or is_hopeless(history, progress)) or must_wait(history, progress, plan):
             return None
         state = describe_divergence(history) or f"{history.name} has stopped improving"
-        if not is_small:
-            return f"{state}, {progress.since_best} validation checks after its best"
         forecast = f"{gain:.3%}" if gain >= 1e-5 else "under 0.001%"
+        below = f"below the tolerance of {100 * self.tolerance:g}%"
+        verdict = below if is_small else "which so large a rise or so long a wait belies"
         return (
             f"{state}; {progress.since_best} validation checks after its best, the forecast of "
-            f"further gain is {forecast}, below the tolerance of {100 * self.tolerance:g}%"
+            f"further gain is {forecast}, {verdict}"
         )
 
 
@@ -71,7 +71,8 @@ def is_hopeless(history: History, progress: Progress) -> bool:
 def must_wait(history: History, progress: Progress, plan: Plan) -> bool:
     """Whether it is too soon to stop, whatever the forecast."""
     count = len(history)
-    if count < MIN_CHECKS or plan.is_warming_up(count - 1 - _TIME_TO_ACT):
+    # A stop at the last check saves nothing, and would bind a run resumed for longer.
+    if count < MIN_CHECKS or count == plan.budget or plan.is_warming_up(count - 1 - _TIME_TO_ACT):
         return True
     if progress.since_best == 0 and progress.gain_since(len(progress.val) - 4) > 0.01:
         return True

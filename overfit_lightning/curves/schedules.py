@@ -194,17 +194,18 @@ class _Function(Schedule):
 ScheduleLike = Schedule | float | dict[int, float] | Callable[[int], float]
 
 
-def as_schedule(schedule: ScheduleLike) -> Schedule:
+def as_schedule(schedule: ScheduleLike, name: str = "schedule") -> Schedule:
     if isinstance(schedule, Schedule):
         return schedule
     if isinstance(schedule, Real):
+        require_number(name, schedule)
         return Constant(schedule)
     if isinstance(schedule, Mapping):
         return Piecewise(schedule)
     if callable(schedule) and not isinstance(schedule, type):
         return _Function(schedule)
     raise TypeError(
-        "`schedule` must be a schedule such as Linear(0.0, 0.5), a number, a {count: value} "
+        f"`{name}` must be a schedule such as Linear(0.0, 0.5), a number, a {{count: value}} "
         f"dict or a function of the count, got {schedule!r}."
     )
 

@@ -13,12 +13,9 @@ from lightning.pytorch.utilities import disable_possible_user_warnings
 from rich.console import Console
 from rich.table import Table
 
-from overfit_lightning.callbacks.dropout_scheduler import DropoutScheduler
-from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
 from overfit_lightning.callbacks.gap_monitor import GapMonitor
-from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
+from overfit_lightning.callbacks.guard import guard
 from overfit_lightning.curves.diagnosis import Diagnosis, Verdict
-from overfit_lightning.curves.schedules import Cosine, Exponential
 from overfit_lightning.demo.data import DigitsDataModule
 from overfit_lightning.demo.models import CNN, MLP
 
@@ -46,11 +43,11 @@ def compare(data: DigitsDataModule, model: str, epochs: int, seed: int, log_dir:
         L.seed_everything(seed, verbose=False)
         side = data.splits["train"].tensors[0].shape[-1]
         module = MLP(features=side**2) if model == "mlp" else CNN(side=side)
-        monitor = GapMonitor()
+        [monitor] = (callback for callback in callbacks if isinstance(callback, GapMonitor))
         trainer = L.Trainer(
             max_epochs=epochs,
             devices=1,
-            callbacks=[monitor, *callbacks],
+            callbacks=callbacks,
             logger=TensorBoardLogger(log_dir, name, default_hp_metric=False),
             enable_model_summary=False,
         )
@@ -63,16 +60,9 @@ def compare(data: DigitsDataModule, model: str, epochs: int, seed: int, log_dir:
 
     console.print(f"{model.upper()} on {len(data.splits['train']):,} images of {data.name}")
     console.rule("1. Without the callbacks (a monitor only watches)")
-    plain = train("without", [])
-    console.rule("2. With the callbacks")
-    guarded = train(
-        "with",
-        [
-            DivergenceEarlyStopping(),
-            DropoutScheduler(Exponential(0.0, 0.5)),
-            WeightDecayScheduler(Cosine(0.1, 1.0), interval="step"),
-        ],
-    )
+    plain = train("without", guard(regularizer=False, averaging=False, stopper=False))
+    console.rule("2. With callbacks=ol.guard()")
+    guarded = train("with", guard())
     console.print(_table(plain, guarded))
     command = f"tensorboard --logdir {shlex.quote(str(log_dir))}"
     console.print(f"See the curves with: {command}", soft_wrap=True)
@@ -84,7 +74,7 @@ def _table(*outcomes: Outcome) -> Table:
             return "not seen"
         return f"after epoch {diagnosis.best_epoch}"
 
-    table = Table("", "Without callbacks", "With callbacks")
+    table = Table("", "Without callbacks", "With guard()")
     table.add_row("Test loss", *(f"{run.test_loss:.3f}" for run in outcomes))
     table.add_row("Test accuracy", *(f"{run.test_accuracy:.1%}" for run in outcomes))
     table.add_row("Epochs trained", *(str(run.epochs) for run in outcomes))

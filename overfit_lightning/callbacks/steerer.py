@@ -1,0 +1,307 @@
+"""The base of callbacks that set dropout or weight decay, by a schedule or from feedback."""
+
+import math
+from dataclasses import asdict, replace
+from statistics import fmean
+from typing import Any, ClassVar
+
+import numpy as np
+from lightning.pytorch import LightningModule, Trainer
+
+from overfit_lightning.callbacks import board, run_length
+from overfit_lightning.callbacks.base import callbacks_of
+from overfit_lightning.callbacks.decay_knob import DecayKnob, GroupChoice, peak_rate
+from overfit_lightning.callbacks.dropout_knob import DropoutKnob
+from overfit_lightning.callbacks.dropout_sites import DropoutSite
+from overfit_lightning.callbacks.feedback import Probe
+from overfit_lightning.callbacks.patterns import listed
+from overfit_lightning.callbacks.pretrained import looks_pretrained
+from overfit_lightning.callbacks.run_length import Interval
+from overfit_lightning.callbacks.watcher import Reading, Watcher
+from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback, as_loss
+from overfit_lightning.curves.arguments import require_choice, require_number
+from overfit_lightning.curves.schedules import Schedule, ScheduleLike, as_schedule
+
+COMPILED_LEVELS = 4
+_PREVIEW_POINTS = 257
+
+
+class Steerer(Watcher):
+    """Subclasses choose what to steer, in ``_attach``. This class decides the values.
+
+    Attributes:
+        value: A fixed schedule's current value; ``None`` while the model keeps its own.
+        moves: Under the adaptive policy, the epoch, step and settings after each decision.
+    """
+
+    _NAME: ClassVar[str]
+    _HIGHEST: ClassVar[float] = math.inf
+    _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_dropout", "_decay", "_probe")
+    _dropout: DropoutKnob | None
+    _decay: DecayKnob | None
+    _probe: Probe | None
+
+    def __init__(
+        self, schedule: ScheduleLike | Adaptive, interval: Interval, relative: bool, verbose: bool
+    ) -> None:
+        require_choice("interval", interval, "epoch", "step")
+        self.interval, self.relative = interval, relative
+        self.schedule: Schedule | Adaptive
+        if isinstance(schedule, Adaptive):
+            if relative:
+                raise ValueError("Adaptive() starts from the model's own values; drop `relative`.")
+            self.schedule = schedule
+            super().__init__(schedule.monitor, schedule.mode, verbose)
+            return
+        self.schedule = as_schedule(schedule)
+        for value in self.schedule.landmarks():
+            self._require_valid(value)
+        super().__init__(None, None, verbose)
+
+    @property
+    def is_rescuing(self) -> bool:
+        """Whether the adaptive policy has made a large move whose effect has yet to show."""
+        return self._controller is not None and self._controller.is_rescuing
+
+    def _attach(self, trainer: Trainer, module: LightningModule) -> None:
+        """Find what to steer, with ``_take_dropout`` and ``_take_decay``."""
+
+    def _reset(self) -> None:
+        super()._reset()
+        self.value: float | None = None
+        self.moves: list[dict[str, float]] = []
+        # The model's own settings. A resumed optimiser holds steered ones, so these are saved.
+        self._bases: dict[str, float] = {}
+        self._peaks: dict[str, float] = {}
+        self._controller: Controller | None = None
+        self._decided_at = 0
+        self._first_score: float | None = None
+        self._count: int | None = None
+        self._total: int | None = None
+
+    def _save(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"bases": dict(self._bases), "value": self.value}
+        if self._controller is not None:
+            state["adaptive"] = super()._save() | {
+                "controller": asdict(self._controller),
+                "peaks": dict(self._peaks),
+                "moves": list(self.moves),
+                "decided_at": self._decided_at,
+                "first_score": self._first_score,
+            }
+        return state
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self._bases, self.value = dict(state["bases"]), state["value"]
+        if (saved := state.get("adaptive")) and isinstance(self.schedule, Adaptive):
+            super()._load(saved)
+            self._controller = Controller(**saved["controller"])
+            self._peaks, self.moves = dict(saved["peaks"]), list(saved["moves"])
+            self._decided_at, self._first_score = saved["decided_at"], saved["first_score"]
+
+    def _is_watching(self) -> bool:
+        return isinstance(self.schedule, Adaptive)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._total, self._count = run_length.planned(trainer, self.interval), None
+        self._attach(trainer, pl_module)
+        if isinstance(self.schedule, Adaptive):
+            self._probe = Probe(trainer)
+            if self._controller is None:
+                gentle = self.schedule.pretrained
+                gentle = looks_pretrained(pl_module) if gentle is None else gentle
+                self._controller = Controller(trainer.strategy.broadcast(gentle))
+                self._decided_at = run_length.steps_done(trainer, pl_module)
+            self._apply_policy(trainer)
+        self._advance(trainer, pl_module)
+        manner = ", gently, as the weights are pretrained" * getattr(self._controller, "gentle", 0)
+        self._say(trainer, f"setting {self._describe()}{manner}.")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._advance(trainer, pl_module)
+        if self.value is not None:
+            position = self._peers(trainer).index(self)
+            suffix = f"_{position + 1}" if position else ""
+            board.write_scalars(trainer, {f"schedule/{self._NAME}{suffix}": self.value})
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        # By epoch too, since a resumed run can skip on_train_epoch_start.
+        self._advance(trainer, pl_module)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._probe is None or self._stale is None or self._val_rows:
+            return
+        if self._periods_passed(trainer) >= 0.95:
+            dropout = self._dropout if self._typical_rate() else None
+            if problem := self._probe.measure(trainer, pl_module, self._loader_index, dropout):
+                self._warn_blind(trainer, problem)
+
+    def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
+        periods, controller, policy = self._periods_passed(trainer), self._controller, self.schedule
+        # Decisions keep their own clock, so validating more often does not change them.
+        if periods < 0.95 or controller is None or self._probe is None:
+            return
+        assert isinstance(policy, Adaptive)
+        train, noisy, problem = self._probe.read(reading)
+        if problem:
+            self._warn_blind(trainer, problem)
+        first = self._first_score = self._first_score or reading.check.val
+        val, train, noisy = (
+            side if side is None else as_loss(side, reading.choice.mode, first)
+            for side in (reading.check.val, train, noisy)
+        )
+        assert val is not None
+        running, rate = reading.check.running, self._typical_rate()
+        controller.update(policy, Feedback(periods, val, train, noisy, running, rate))
+        self._decided_at = run_length.steps_done(trainer, pl_module)
+        self._apply_policy(trainer)
+        settings = self._settings()
+        self.moves.append({"epoch": trainer.current_epoch, "step": trainer.global_step, **settings})
+        board.write_scalars(trainer, {f"adaptive/{name}": x for name, x in settings.items()})
+
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.moves and (self._dropout or self._decay) and not trainer.interrupted:
+            settled = " and ".join(
+                f"{name.replace('_', ' ')} {value:.3g}" for name, value in self._settings().items()
+            )
+            summary = f"settled on {settled}, for {self._describe()}."
+            self._say(trainer, summary)
+            board.write_text(trainer, f"adaptive/{self._NAME}_summary", summary)
+
+    def _release(self) -> None:
+        if self._dropout is not None:
+            # Multiplied rates are put back, or a second fit would multiply them again.
+            self._dropout.release(self._bases if self.relative else {})
+        if self._decay is not None:
+            self._decay.release()
+        super()._release()
+
+    def _take_dropout(
+        self, trainer: Trainer, sites: list[DropoutSite], compiled: bool | None
+    ) -> None:
+        if compiled is not None:
+            sites = [replace(site, compiled=compiled) for site in sites]
+        self._claim(trainer, {site.name: site.rate for site in sites})
+        self._dropout = DropoutKnob(sites, trainer.lightning_module.device, self._choose_levels)
+
+    def _take_decay(self, trainer: Trainer, choice: GroupChoice) -> DecayKnob:
+        if self._decay is not None:
+            self._decay.release()
+        self._group_choice = replace(choice, always_spare=self._is_watching())
+        # What another callback has already changed is not how the group was built.
+        known = {name: x for other in steerers(trainer) for name, x in other._bases.items()}
+        self._decay = DecayKnob(trainer, self._group_choice, known)
+        self._claim(trainer, self._decay.bases)
+        return self._decay
+
+    def _claim(self, trainer: Trainer, settings: dict[str, float]) -> None:
+        for other in steerers(trainer):
+            if other is not self and (shared := sorted(other._held() & settings.keys())):
+                raise ValueError(
+                    f"{type(other).__name__} and {type(self).__name__} would both set "
+                    f"{listed(shared)}. Remove one, or give each its own part of the model."
+                )
+        self._bases = settings | self._bases
+
+    def _held(self) -> set[str]:
+        return {*getattr(self._dropout, "sites", ()), *getattr(self._decay, "groups", ())}
+
+    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._decay is not None and self._decay.is_stale(trainer):
+            self._take_decay(trainer, self._group_choice)
+            self._count = None
+            self._apply_policy(trainer)
+        if self._controller is not None:
+            return
+        count = run_length.count(trainer, module, self.interval)
+        if count == self._count:
+            return
+        self._count = count
+        value = self.value = self.schedule(count, self._total)  # type: ignore[operator]
+        if value is not None and not 0 <= value < self._HIGHEST:
+            self._require_valid(value)
+        if self._dropout is not None:
+            self._dropout.set(value, self._scheduled)
+        if self._decay is not None:
+            for name, (_, group) in self._decay.groups.items():
+                group["weight_decay"] = self._scheduled(name, value)
+
+    def _scheduled(self, name: str, value: float | None) -> float:
+        if value is None:
+            return self._bases[name]
+        return value * self._bases[name] if self.relative else value
+
+    def _apply_policy(self, trainer: Trainer) -> None:
+        controller, policy, bases = self._controller, self.schedule, self._bases
+        if controller is None or not isinstance(policy, Adaptive):
+            return
+        if self._dropout is not None:
+            # In quarters, since each distinct rate may cost a compilation.
+            compiled = any(site.compiled for site in self._dropout.sites.values())
+            own = round(4 * controller.own_dropout) / 4 if compiled else controller.own_dropout
+            self._dropout.set(controller.dropout, lambda name, x: max(own * bases[name], x or 0.0))
+        if self._decay is not None:
+            shrink = controller.shrink(policy, run_length.steps_per_pass(trainer))
+            self._decay.set_spared(controller.own_decay)
+            for name, (optimizer, group) in self._decay.groups.items():
+                peak = self._peaks.setdefault(name, peak_rate(optimizer))
+                peak = self._peaks[name] = max(peak, peak_rate(optimizer))
+                added = self._decay.coefficient(name, shrink, peak)
+                group["weight_decay"] = max(controller.own_decay * bases[name], added)
+
+    def _periods_passed(self, trainer: Trainer) -> float:
+        steps = run_length.steps_done(trainer, trainer.lightning_module) - self._decided_at
+        return steps / run_length.steps_per_decision(trainer)
+
+    def _typical_rate(self) -> float:
+        rates = [site.rate for site in self._dropout.sites.values()] if self._dropout else []
+        return fmean([rate for rate in rates if rate] or [0.0])
+
+    def _settings(self) -> dict[str, float]:
+        settings = {"dropout": self._typical_rate()} if self._dropout else {}
+        if self._decay is not None and self._decay.groups:
+            decays = (group["weight_decay"] for _, group in self._decay.groups.values())
+            settings["weight_decay"] = float(max(decays))
+        return settings
+
+    def _describe(self) -> str:
+        parts = [listed(self._dropout.sites)] if self._dropout else []
+        if self._decay is not None and self._decay.groups:
+            sparing = " (sparing biases and norms)" * self._decay.spares
+            parts.append(listed(self._decay.groups) + sparing)
+        return " and ".join(parts)
+
+    def _choose_levels(self) -> list[float]:
+        if isinstance(self.schedule, Adaptive):
+            return np.linspace(0, self.schedule.max_dropout, COMPILED_LEVELS).tolist()
+        landmarks = self.schedule.landmarks()
+        if self._total is None:
+            # The schedule's path is unknown, so cover all that it might reach.
+            span = landmarks or [0.0, 1.0]
+            return np.linspace(min(span), max(span), 11).tolist()
+        counts = np.unique(np.linspace(0, self._total - 1, _PREVIEW_POINTS).round())
+        preview = (self.schedule(int(count), self._total) for count in counts)
+        values = sorted({*(x for x in preview if x is not None), *landmarks})
+        if len(values) <= COMPILED_LEVELS:
+            return values
+        return np.linspace(values[0], values[-1], COMPILED_LEVELS).tolist()
+
+    def _require_valid(self, value: float) -> None:
+        require_number(self._NAME, value, high=math.inf if self.relative else self._HIGHEST)
+
+    def _warn_blind(self, trainer: Trainer, problem: str) -> None:
+        self._warn(trainer, f"steering by the validation trend alone, because {problem}.")
+
+
+def steerers(trainer: Trainer) -> list[Steerer]:
+    return [other for other in callbacks_of(trainer) if isinstance(other, Steerer)]
