@@ -9,7 +9,6 @@ turns, 20 training batches at a time, and each is charged for its own turns.
 import argparse
 import gc
 import logging
-import statistics
 import tempfile
 import time
 import warnings
@@ -19,7 +18,7 @@ from itertools import product
 import greenlet
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 
 import overfit_lightning as ol
 from overfit_lightning.demo import MLP, DigitsDataModule
@@ -46,11 +45,23 @@ CONTENDERS = {
     "four callbacks": four_callbacks,
     "EarlyStopping + ModelCheckpoint": stock,
 }
+# Timed on the digits only, where the cost of each validation weighs most.
+OTHERS = {
+    "WeightAverager": lambda epochs: [ol.WeightAverager()],
+    "EMAWeightAveraging": lambda epochs: [EMAWeightAveraging()],
+    "guard()": lambda epochs: ol.guard(
+        stopper=ol.DivergenceEarlyStopping(warmup=epochs, verbose=False), verbose=False
+    ),
+    "WeightPenalty(l1)": lambda epochs: [ol.WeightPenalty(1e-5, verbose=False)],
+    "InputNoise": lambda epochs: [ol.InputNoise()],
+    "Mixup": lambda epochs: [ol.Mixup()],
+}
 
 
 def race(data, hidden, epochs, options):
     """The seconds that each contender's fit took."""
     referee = greenlet.getcurrent()
+    contenders = CONTENDERS | (OTHERS if data.name == "mnist5k" else {})
 
     class TakingTurns(MLP):
         def on_train_batch_start(self, batch, batch_idx):
@@ -58,16 +69,16 @@ def race(data, hidden, epochs, options):
                 referee.switch()
 
     def fit(name):
-        saves = options["enable_checkpointing"] or CONTENDERS[name] is stock
+        saves = options["enable_checkpointing"] or contenders[name] is stock
         with tempfile.TemporaryDirectory() as folder:
             L.Trainer(
                 max_epochs=epochs,
-                callbacks=CONTENDERS[name](epochs),
+                callbacks=contenders[name](epochs),
                 default_root_dir=folder,
                 **options | {"enable_checkpointing": saves},
             ).fit(TakingTurns(hidden, dropout=0.2, weight_decay=0.01), *loaders_of(data))
 
-    fits = {name: greenlet.greenlet(partial(fit, name)) for name in CONTENDERS}
+    fits = {name: greenlet.greenlet(partial(fit, name)) for name in contenders}
     seconds = dict.fromkeys(fits, 0.0)
     while running := [name for name in fits if not fits[name].dead]:
         for name in running:
@@ -109,7 +120,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fashion", help="folder of Fashion-MNIST IDX files; else downloaded")
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -128,13 +138,11 @@ def main():
     print("Lasting copies of the weights:", lasting_copies(tasks[0][0], bare))
     race(tasks[0][0], 8, 1, trainers["default"])  # so that nobody pays for first imports
     for (data, epochs), hidden, label in product(tasks, [(512, 512), (128,)], trainers):
-        races = [race(data, hidden, epochs, trainers[label]) for _ in range(arguments.repeats)]
-        plain = statistics.median(seconds["plain"] for seconds in races)
+        seconds = race(data, hidden, epochs, trainers[label])
+        plain = seconds.pop("plain")
         print(f"{data.name}, {epochs} epochs, hidden {hidden}, {label} Trainer: {plain:.1f} s")
-        for name in list(CONTENDERS)[1:]:
-            extra = sorted(seconds[name] / seconds["plain"] - 1 for seconds in races)
-            spread = f"({extra[0]:+.1%} to {extra[-1]:+.1%})"
-            print(f"  {name:<32}{statistics.median(extra):+.1%} {spread}", flush=True)
+        for name, taken in seconds.items():
+            print(f"  {name:<32}{taken / plain - 1:+.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -137,6 +137,13 @@ def test_on_a_stream_it_goes_by_the_trend_and_says_so():
     assert max(move["dropout"] for move in regularizer.moves) > 0.1
 
 
+def test_the_stopper_waits_for_its_first_decisions():
+    callbacks, data = ol.guard(), (DataLoader(Stream(endless=True), 8), loaders()[1])
+    with pytest.warns(ol.OverfitWarning):
+        fit(Net(), *callbacks, data=data, max_epochs=-1, max_steps=10**6, val_check_interval=5)
+    assert len(callbacks[1].moves) >= 3
+
+
 def test_how_often_validation_runs_hardly_matters():
     runs = []
     for options in ({}, {"val_check_interval": 1}, {"check_val_every_n_epoch": 3}):

@@ -127,7 +127,9 @@ def test_a_checkpoint_of_the_best_weights_still_resumes_the_run_exactly():
         Resumable(SCRIPT), ol.DivergenceEarlyStopping(), stock.ModelCheckpoint(), max_epochs=5
     )
     module, path = Resumable(SCRIPT), trainer.checkpoint_callback.best_model_path
-    trainer = fit(module, ol.DivergenceEarlyStopping(), resumed, max_epochs=7, ckpt_path=path)
+    trainer = fit(
+        module, ol.DivergenceEarlyStopping(warmup=7), resumed, max_epochs=7, ckpt_path=path
+    )
     assert same_weights(resumed.scored[-1], whole.scored[-1])
     assert_handed_back(trainer, module, whole.scored[BEST])
 
@@ -165,6 +167,40 @@ def test_tied_weights_and_extra_state():
     kept = stopper.state_dict()["weights"]
     assert kept["again.weight"] is kept["net.0.weight"]
     assert module.notes == {"epochs": [0, 1, 2]}
+
+
+@pytest.mark.parametrize("permanent", [True, False])
+@pytest.mark.parametrize("first_pruned", [0, 4])
+@pytest.mark.parametrize("averaged", [False, True])
+def test_under_pruning(permanent, first_pruned, averaged):
+    module, witness = Net(SCRIPT), Witness()
+    pruning = stock.ModelPruning(
+        "l1_unstructured",
+        [(module.net[0], "weight")],
+        amount=0.1,
+        apply_pruning=lambda epoch: epoch >= first_pruned,
+        make_pruning_permanent=permanent,
+        use_lottery_ticket_hypothesis=False,
+    )
+    callbacks = ol.guard(regularizer=False, averaging=averaged)
+    fit(module, *callbacks, pruning, witness, max_epochs=7)
+    best = witness.scored[BEST]
+    if "net.0.weight_orig" in best:
+        best["net.0.weight"] = best["net.0.weight_orig"] * best["net.0.weight_mask"]
+    inputs, labels = dataset(24, seed=1)[:]
+    loss = torch.nn.functional.cross_entropy(module.eval()(inputs), labels).item()
+    assert loss == pytest.approx(evaluate(best, dataset(24, seed=1))[0])
+
+
+def test_weights_that_no_longer_fit_are_not_half_restored():
+    class Growing(Net):
+        def on_train_end(self):
+            self.head = torch.nn.Linear(3, 3)
+
+    module, witness = Growing(SCRIPT), Witness()
+    with pytest.warns(ol.OverfitWarning, match=r"keeps its last weights.*head\.bias"):
+        fit(module, ol.DivergenceEarlyStopping(), witness)
+    assert torch.equal(module.net[0].weight, witness.scored[-1]["net.0.weight"])
 
 
 def test_only_the_first_of_two_stoppers_restores():

@@ -313,6 +313,20 @@ def test_a_mixing_collate_function_is_left_out():
     assert_true_gap(*run_twice(Net, lambda: (train, loaders()[1])))
 
 
+def test_packed_sequences():
+    def packing(rows):
+        return torch.nn.utils.rnn.pack_sequence([x[None] for x, _ in rows]), torch.stack(
+            [y for _, y in rows]
+        )
+
+    class Packed(Net):
+        def forward(self, inputs):
+            return self.net(inputs.data)
+
+    both = [DataLoader(rows, 8, collate_fn=packing) for rows in (dataset(32), dataset(24, seed=1))]
+    assert_true_gap(*run_twice(Packed, lambda: both))
+
+
 def test_own_loader_is_scored_whole():
     rows = dataset(20, seed=5)
     monitor, witness = ol.GapMonitor(train_loader=DataLoader(rows, 6)), Witness()

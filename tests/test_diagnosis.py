@@ -109,3 +109,27 @@ def test_a_long_run_that_turned_early():
     checks = np.arange(100_000)
     val = 0.3 + np.exp(-checks / 20) + 0.2 * (1 - np.exp(-checks / 500))
     assert ol.diagnose(ol.History(np.exp(-checks / 100), val)).verdict == "overfitting"
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "verdict"),
+    [
+        (1 - 0.5 * np.exp(-T / 3), 0.6 - 0.1 * np.exp(-T / 3), "memorizing"),
+        (1 - 0.1 * np.exp(-T / 9), 0.95 - 0.1 * np.exp(-T / 3) - 0.0004 * T, "overfitting"),
+        (1 - 0.015 * np.exp(-T / 4), 0.984 - 0.009 * np.exp(-T / 4), "good_fit"),
+        (np.ones(60), np.ones(60), "good_fit"),
+        (np.full(60, 0.1), np.full(60, 0.1), "underfitting"),
+    ],
+)
+@pytest.mark.parametrize("top", [1, 100])
+def test_accuracy_is_judged_by_its_errors(train, val, verdict, top):
+    assert ol.diagnose(ol.History(top * train, top * val, mode="max")).verdict == verdict
+
+
+def test_a_smooth_rise_from_the_first_check():
+    assert ol.diagnose(ol.History(FALLING, 1 + 0.001 * T)).verdict == "overfitting"
+
+
+def test_the_clean_training_curve_counts_and_not_the_running_one():
+    history = ol.History(*RUNS["memorizing"], running=np.ones(60), train_source="clean")
+    assert ol.diagnose(history).verdict == "memorizing"

@@ -45,7 +45,9 @@ def test_the_benchmarks_patience_is_the_packages():
 
 
 @settings(max_examples=25)
-@given(st.sampled_from(CURVES), st.floats(1e-12, 1e12), st.booleans())
+@given(
+    st.sampled_from([x for x in CURVES if x.mode == "min"]), st.floats(1e-12, 1e12), st.booleans()
+)
 def test_scale_changes_neither_stop_nor_verdict(curve, factor, knows_budget):
     plain = curve.history(150)
     scaled = ol.History.from_dict(
@@ -192,3 +194,8 @@ def test_a_scheduler_that_cannot_be_read_is_left_out():
 
 def test_an_endless_run_stops():
     assert stop_of(scheduled(LEVEL), epochs=-1)[0] < 200
+
+
+def test_stops_when_both_sides_keep_rising():
+    rising = np.linspace(1, 21, 200)
+    assert ol.replay(ol.History(rising, rising)) < 30

@@ -118,6 +118,18 @@ def test_with_all_groups_at_zero_the_group_of_norms_is_spared():
     assert decays(module, ol.WeightDecayScheduler(0.3))[0] == [0.3, 0, 0.3]
 
 
+def test_lazy_biases_and_norms_are_spared():
+    class Lazy(Net):
+        def training_step(self, batch, batch_idx):
+            return 0 * self.loss(batch)
+
+    module = Lazy(weight_decay=0)
+    module.net[1] = torch.nn.LazyBatchNorm1d()
+    fit(module, ol.WeightDecayScheduler(2.0), num_sanity_val_steps=0)
+    assert module.net[1].weight.tolist() == [1] * 16
+    assert module.net[0].weight.norm() < 0.5 * Net().net[0].weight.norm()
+
+
 def test_biases_stay_spared_after_a_resume():
     def run(*callbacks, **options):
         module = Resumable(weight_decay=0)

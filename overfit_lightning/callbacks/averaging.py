@@ -182,6 +182,7 @@ class WeightAverager(OverfitCallback):
         """A checkpoint has put the average in the model. Not earlier: the stopper does so too."""
         if self._raw is not None and self._live is None:
             tensors = _tensors_of(module)
+            self._raw = {name: raw for name, raw in self._raw.items() if name in tensors}
             self._follow({name: tensors[name] for name in self._raw})
             self._swap_out()
 

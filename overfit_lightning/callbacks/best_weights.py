@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from overfit_lightning.callbacks.base import callbacks_of, is_a
+from overfit_lightning.callbacks.patterns import listed
 
 Weights = dict[str, Any]
 
@@ -30,14 +31,34 @@ def copy_weights(module: LightningModule) -> Weights:
     return weights
 
 
+class WeightsDoNotFitError(Exception):
+    """The module's structure has changed since the weights were copied."""
+
+
 def exchange_weights(module: LightningModule, weights: Weights) -> Weights:
-    """Load ``weights`` into the module, and return those that it held."""
+    """Load ``weights`` into the module, all or none, and return those that it held."""
     previous = copy_weights(module)
+    weights = _pruned_like(previous, weights)
+    shapes = [{(k, getattr(x, "shape", None)) for k, x in w.items()} for w in (previous, weights)]
+    if changed := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
+        raise WeightsDoNotFitError(f"the model has changed since, in {listed(changed)}")
     # Starting from the module's own state keeps the layer versions that loading consults.
     state = module.state_dict()
     state.update(weights)
     module.load_state_dict(state, strict=False)
     return previous
+
+
+def _pruned_like(current: Weights, weights: Weights) -> Weights:
+    """Pruning splits a weight into ``_orig`` and ``_mask``, and may join them again later."""
+    weights = dict(weights)
+    for name in current.keys() - weights.keys():
+        if f"{name}_orig" in weights and f"{name}_mask" in weights:
+            weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+        elif (plain := name.removesuffix("_orig")) in weights and f"{plain}_mask" in current:
+            weights[name] = weights.pop(plain)
+            weights[f"{plain}_mask"] = torch.ones_like(current[f"{plain}_mask"])
+    return weights
 
 
 def may_swap_after_scoring(trainer: Trainer, module: LightningModule) -> bool:

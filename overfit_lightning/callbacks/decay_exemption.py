@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 Group = dict[str, Any]
@@ -14,13 +15,14 @@ def biases_and_norms(model: nn.Module) -> set[int]:
         id(parameter)
         for layer in model.modules()
         for name, parameter in layer.named_parameters(recurse=False)
-        if not nn.parameter.is_lazy(parameter)
-        and (parameter.ndim < 2 or "bias" in name or _is_norm(layer))
+        if "bias" in name
+        or _is_norm(layer)
+        or (not nn.parameter.is_lazy(parameter) and parameter.ndim < 2)
     }
 
 
 def _is_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.LayerNorm | nn.RMSNorm) or type(layer).__name__.endswith("Norm")
+    return isinstance(layer, _NormBase) or type(layer).__name__.endswith("Norm")
 
 
 class DecayExemption:

@@ -260,8 +260,16 @@ class DivergenceEarlyStopping(Watcher):
             if self.history and not trainer.interrupted:
                 self._warn(trainer, "no best weights were kept, so the model has its last ones.")
             return
-        if not self._model_holds_best:
-            self._exchange(pl_module)
+        try:
+            if not self._model_holds_best:
+                self._exchange(pl_module)
+        except best_weights.WeightsDoNotFitError as error:
+            self._warn(
+                trainer,
+                f"the model keeps its last weights, because {error}. Those from "
+                f"{self.history.locate(best)} are in this callback's state_dict()['weights'].",
+            )
+            return
         averaged = any(is_a(x, "WeightAveraging", "WeightAverager") for x in callbacks_of(trainer))
         best_weights.drop_running_averages(trainer)
         self._say(

@@ -206,7 +206,8 @@ class GapMonitor(Watcher):
             self._warn(
                 trainer,
                 f"there is no gap to show: training_step gives nothing to compare {monitored} "
-                "with. Return the loss from it, or log the metric there with on_step=True.",
+                "with. Log the same metric there with on_step=True, or watch the plain loss and "
+                "return that from it.",
             )
         return {monitored: reading.check.train}
 

@@ -45,6 +45,8 @@ def choose_metric(
     if returned_key and returned_key not in logged:
         available.append(returned_key)
     found = f"Validation gave: {', '.join(available) or 'nothing'}."
+    if trainer.barebones:
+        found += " Trainer(barebones=True) turns self.log off, so the step must return its loss."
     if monitor is None:
         losses = names.validation_losses(available)
         if len(losses) != 1 and returned_key not in losses:

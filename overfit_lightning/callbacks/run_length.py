@@ -26,14 +26,15 @@ def planned(trainer: Trainer, interval: Interval) -> int | None:
 
 
 def steps_per_pass(trainer: Trainer) -> float:
-    """Steps in an epoch. A stream's is taken as a fiftieth of the run, or failing that as 100."""
+    """Steps in an epoch. A stream's is taken as a fiftieth of the run, or else as 100."""
     steps = _steps_per_epoch(trainer)
     return steps if math.isfinite(steps) else max((planned_steps(trainer) or 5000) / 50, 1)
 
 
 def steps_per_decision(trainer: Trainer) -> float:
-    """An epoch, or a tenth of the run if that is shorter."""
-    return min(steps_per_pass(trainer), max((planned_steps(trainer) or math.inf) / 10, 1))
+    """An epoch, or a tenth of the run if that is shorter; on a stream at most 100 steps."""
+    longest = 100 if math.isinf(trainer.num_training_batches) else math.inf
+    return min(longest, steps_per_pass(trainer), max((planned_steps(trainer) or math.inf) / 10, 1))
 
 
 def logger_step(trainer: Trainer) -> int:

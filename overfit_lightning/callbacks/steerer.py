@@ -1,8 +1,8 @@
 """The base of callbacks that set dropout or weight decay, by a schedule or from feedback."""
 
 import math
-from dataclasses import asdict, replace
-from statistics import fmean
+from abc import abstractmethod
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,23 +10,22 @@ from lightning.pytorch import LightningModule, Trainer
 
 from overfit_lightning.callbacks import board, run_length
 from overfit_lightning.callbacks.base import callbacks_of
-from overfit_lightning.callbacks.decay_knob import DecayKnob, GroupChoice, peak_rate
-from overfit_lightning.callbacks.dropout_knob import DropoutKnob
-from overfit_lightning.callbacks.dropout_sites import DropoutSite
+from overfit_lightning.callbacks.decay_knob import peak_rate
 from overfit_lightning.callbacks.feedback import Probe
-from overfit_lightning.callbacks.patterns import listed
+from overfit_lightning.callbacks.knob_holder import KnobHolder
 from overfit_lightning.callbacks.pretrained import looks_pretrained
 from overfit_lightning.callbacks.run_length import Interval
-from overfit_lightning.callbacks.watcher import Reading, Watcher
-from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback, as_loss
+from overfit_lightning.callbacks.watcher import Reading
+from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
 from overfit_lightning.curves.arguments import require_choice, require_number
+from overfit_lightning.curves.history import as_loss
 from overfit_lightning.curves.schedules import Schedule, ScheduleLike, as_schedule
 
 COMPILED_LEVELS = 4
 _PREVIEW_POINTS = 257
 
 
-class Steerer(Watcher):
+class Steerer(KnobHolder):
     """Subclasses choose what to steer, in ``_attach``. This class decides the values.
 
     Attributes:
@@ -36,9 +35,7 @@ class Steerer(Watcher):
 
     _NAME: ClassVar[str]
     _HIGHEST: ClassVar[float] = math.inf
-    _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_dropout", "_decay", "_probe")
-    _dropout: DropoutKnob | None
-    _decay: DecayKnob | None
+    _LIVE: ClassVar[tuple[str, ...]] = (*KnobHolder._LIVE, "_probe")
     _probe: Probe | None
 
     def __init__(
@@ -63,6 +60,7 @@ class Steerer(Watcher):
         """Whether the adaptive policy has made a large move whose effect has yet to show."""
         return self._controller is not None and self._controller.is_rescuing
 
+    @abstractmethod
     def _attach(self, trainer: Trainer, module: LightningModule) -> None:
         """Find what to steer, with ``_take_dropout`` and ``_take_decay``."""
 
@@ -70,8 +68,6 @@ class Steerer(Watcher):
         super()._reset()
         self.value: float | None = None
         self.moves: list[dict[str, float]] = []
-        # The model's own settings. A resumed optimiser holds steered ones, so these are saved.
-        self._bases: dict[str, float] = {}
         self._peaks: dict[str, float] = {}
         self._controller: Controller | None = None
         self._decided_at = 0
@@ -178,44 +174,6 @@ class Steerer(Watcher):
             self._say(trainer, summary)
             board.write_text(trainer, f"adaptive/{self._NAME}_summary", summary)
 
-    def _release(self) -> None:
-        if self._dropout is not None:
-            # Multiplied rates are put back, or a second fit would multiply them again.
-            self._dropout.release(self._bases if self.relative else {})
-        if self._decay is not None:
-            self._decay.release()
-        super()._release()
-
-    def _take_dropout(
-        self, trainer: Trainer, sites: list[DropoutSite], compiled: bool | None
-    ) -> None:
-        if compiled is not None:
-            sites = [replace(site, compiled=compiled) for site in sites]
-        self._claim(trainer, {site.name: site.rate for site in sites})
-        self._dropout = DropoutKnob(sites, trainer.lightning_module.device, self._choose_levels)
-
-    def _take_decay(self, trainer: Trainer, choice: GroupChoice) -> DecayKnob:
-        if self._decay is not None:
-            self._decay.release()
-        self._group_choice = replace(choice, always_spare=self._is_watching())
-        # What another callback has already changed is not how the group was built.
-        known = {name: x for other in steerers(trainer) for name, x in other._bases.items()}
-        self._decay = DecayKnob(trainer, self._group_choice, known)
-        self._claim(trainer, self._decay.bases)
-        return self._decay
-
-    def _claim(self, trainer: Trainer, settings: dict[str, float]) -> None:
-        for other in steerers(trainer):
-            if other is not self and (shared := sorted(other._held() & settings.keys())):
-                raise ValueError(
-                    f"{type(other).__name__} and {type(self).__name__} would both set "
-                    f"{listed(shared)}. Remove one, or give each its own part of the model."
-                )
-        self._bases = settings | self._bases
-
-    def _held(self) -> set[str]:
-        return {*getattr(self._dropout, "sites", ()), *getattr(self._decay, "groups", ())}
-
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         if self._decay is not None and self._decay.is_stale(trainer):
             self._take_decay(trainer, self._group_choice)
@@ -262,24 +220,6 @@ class Steerer(Watcher):
     def _periods_passed(self, trainer: Trainer) -> float:
         steps = run_length.steps_done(trainer, trainer.lightning_module) - self._decided_at
         return steps / run_length.steps_per_decision(trainer)
-
-    def _typical_rate(self) -> float:
-        rates = [site.rate for site in self._dropout.sites.values()] if self._dropout else []
-        return fmean([rate for rate in rates if rate] or [0.0])
-
-    def _settings(self) -> dict[str, float]:
-        settings = {"dropout": self._typical_rate()} if self._dropout else {}
-        if self._decay is not None and self._decay.groups:
-            decays = (group["weight_decay"] for _, group in self._decay.groups.values())
-            settings["weight_decay"] = float(max(decays))
-        return settings
-
-    def _describe(self) -> str:
-        parts = [listed(self._dropout.sites)] if self._dropout else []
-        if self._decay is not None and self._decay.groups:
-            sparing = " (sparing biases and norms)" * self._decay.spares
-            parts.append(listed(self._decay.groups) + sparing)
-        return " and ".join(parts)
 
     def _choose_levels(self) -> list[float]:
         if isinstance(self.schedule, Adaptive):

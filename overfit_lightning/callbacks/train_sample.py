@@ -3,13 +3,15 @@
 import copy
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -186,7 +188,13 @@ def _copied(batch: Any) -> Any:
 
 
 def _bytes_in(batch: Any) -> int:
-    sizes: list[int] = []
-    apply_to_collection(batch, Tensor, lambda x: sizes.append(x.numel() * x.element_size()))
-    # A batch of some other type is taken to be large.
-    return sum(sizes) or 2**22
+    if isinstance(batch, Tensor | np.ndarray):
+        return math.prod(batch.shape) * batch.dtype.itemsize
+    if isinstance(batch, Mapping):
+        return sum(map(_bytes_in, batch.values()))
+    if isinstance(batch, list | tuple):
+        return sum(map(_bytes_in, batch))
+    if is_dataclass(batch):
+        return sum(_bytes_in(getattr(batch, field.name)) for field in fields(batch))
+    # What a batch of some other class holds is not known, so it is taken to be large.
+    return 2**22 if hasattr(batch, "__dict__") else sys.getsizeof(batch)

@@ -18,7 +18,7 @@ _SHRINK_PER_EPOCH, _MAX_SHRINK_PER_STEP = 0.035, 6e-3
 _NOISE_ALLOWED, _NOISE_EXCESSIVE = 0.6, 2.5
 _FIRST_DROPOUT, _MAX_DROPOUT_MOVE, _BLIND_DROPOUT = 0.03, 0.15, 0.3
 _GENTLE_SHRINK, _GENTLE_DROPOUT = 0.25, 0.3
-_NOTABLE_MOVE, _PERIODS_TO_ACT = 0.2, 8
+_NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 8, 3
 
 
 @dataclass
@@ -103,8 +103,8 @@ class Controller:
 
     @property
     def is_rescuing(self) -> bool:
-        """Whether a large move is too recent for its effect to have shown."""
-        return self.time - self.moved_at < _PERIODS_TO_ACT
+        """Whether a large move is too recent for its effect to show, or none could yet be made."""
+        return self.time < _FIRST_PERIODS or self.time - self.moved_at < _PERIODS_TO_ACT
 
     def shrink(self, policy: Adaptive, steps_per_epoch: float) -> float:
         """The share that weight decay should take off the weights in one step."""
@@ -185,7 +185,8 @@ class Controller:
     def _set_dropout(
         self, policy: Adaptive, feedback: Feedback, excess: float, noise: float | None
     ) -> None:
-        periods, rate, level = feedback.periods, min(feedback.rate, 0.95), min(self.level, 1.0)
+        periods, level = feedback.periods, min(self.level, 1.0)
+        rate = min(feedback.rate or self.dropout, 0.95)  # a compiled rate may have rounded to 0
         odds = rate / (1 - rate)  # the noise that dropout adds is about proportional to this
         if feedback.train is None or (noise is None and rate > 0):
             odds = _BLIND_DROPOUT * level / (1 - _BLIND_DROPOUT * level)
@@ -223,13 +224,6 @@ class Controller:
             self.highest_level, self.moved_at = self.level, self.time
         if own < self.lowest_own - _NOTABLE_MOVE:
             self.lowest_own, self.moved_at = own, self.time
-
-
-def as_loss(value: float, mode: Mode, first: float) -> float:
-    """A score as its distance from perfect, taken as 1, or as 100 if ``first`` is over 1."""
-    if mode == "min":
-        return value
-    return (1 if first <= 1 else 100) - value
 
 
 def _clip(value: float, low: float, high: float) -> float:

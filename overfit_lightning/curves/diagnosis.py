@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 from overfit_lightning.curves.arguments import require_number
 from overfit_lightning.curves.history import History, require_history
-from overfit_lightning.curves.trend import MIN_CHECKS, MIN_RISE, Movement, Trend, measure_trend
+from overfit_lightning.curves.trend import (
+    MIN_CHECKS,
+    MIN_RISE,
+    Movement,
+    Trend,
+    as_losses,
+    is_judged_by_errors,
+    measure_trend,
+)
 
 # Smaller shares than these are not worth a user's attention, however clear of noise.
 _GAIN, _STILL, _TRAIN_MOVE = 0.01, 0.02, 0.05
-# With a relative gap this wide the training loss has little left to lose.
-_COLLAPSED = 0.8
+# At this share of the validation loss, the training loss has little left to lose.
+_COLLAPSED = 0.2
 
 
 class Verdict(StrEnum):
@@ -129,7 +137,7 @@ def _judge(history: History, target: float | None, baseline: float | None) -> _F
     if history and not history.is_finite_at(-1):
         where = history.locate(len(history) - 1)
         return _Finding(Verdict.DIVERGED, f"The loss is not finite at {where}.", _NOT_FINITE)
-    if (trend := measure_trend(history)) is None:
+    if (trend := measure_trend(history, by_metric=True)) is None:
         return _Finding(
             Verdict.TOO_SHORT,
             f"A verdict takes {MIN_CHECKS} finite validation checks; there are {len(history)}.",
@@ -140,7 +148,7 @@ def _judge(history: History, target: float | None, baseline: float | None) -> _F
     if trend.val_lately.fell(_GAIN) and trend.rise <= max(MIN_RISE, 2 * trend.noise):
         return _Finding(
             Verdict.IMPROVING,
-            f"Validation gained {trend.val_lately.fall:.1%} over the last quarter of the run.",
+            f"{_subject(history)} {_moved(trend.val_lately)} over the last quarter of the run.",
             "Train longer: validation has not levelled off.",
         )
     return _find_underfitting(history, trend, target, baseline) or _judge_level(
@@ -149,10 +157,9 @@ def _judge(history: History, target: float | None, baseline: float | None) -> _F
 
 
 def _judge_rise(history: History, trend: Trend) -> _Finding:
-    rise = (
-        f"Validation is {trend.rise:.1%} worse than around {history.locate(trend.floor_index)}, "
-        f"against noise of {trend.noise:.1%}"
-    )
+    # In a short run the descent itself passes for noise, and the figure would mislead.
+    noise = f", against noise of {trend.noise:.1%}" * (trend.rise > 2 * trend.noise)
+    rise = _risen(history, trend) + noise
     train = trend.train_since_floor
     if train is None:
         return _Finding(Verdict.OVERFITTING, f"{rise}. Training is unknown.", _REGULARISE)
@@ -184,7 +191,14 @@ def _find_underfitting(
         evidence = f"The run is at {train:.4g}, hardly better than the baseline {baseline:.4g}."
         return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
     overall = trend.train_overall
-    if overall and not overall.fell(_STILL) and not trend.val_overall.fell(_STILL):
+    best = history.best_value or 0.0
+    is_perfect = best == 0 if history.mode == "min" else 0.95 <= best <= 1 or 95 <= best <= 100
+    if (
+        overall
+        and not is_perfect
+        and not overall.fell(_STILL)
+        and not trend.val_overall.fell(_STILL)
+    ):
         evidence = f"Since the first check training {_moved(overall)}, and validation is flat."
         return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
     return None
@@ -193,16 +207,24 @@ def _find_underfitting(
 def _judge_level(history: History, trend: Trend, target: float | None) -> _Finding:
     flat = f"Validation is flat within noise of {trend.noise:.1%}"
     more_data = "More epochs will not help. Try more data, augmentation, dropout or weight decay."
-    if trend.train_lately and trend.train_lately.fell(_TRAIN_MOVE):
-        evidence = f"{flat}, while training {_moved(trend.train_lately)} over the last quarter."
+    training, span = trend.train_lately, "over the last quarter"
+    is_unsure = trend.rise > max(MIN_RISE, 4 * trend.noise)
+    if is_unsure:
+        flat = f"{_risen(history, trend)}, which may yet be noise"
+        training, span = trend.train_since_floor, "since"
+    if training and training.fell(_TRAIN_MOVE):
+        evidence = f"{flat}, while training {_moved(training)} {span}."
         return _Finding(Verdict.MEMORIZING, evidence, more_data)
     train = history.train[-1]
     misses = target is not None and not _meets(history, history.best_value, target)
-    if (train >= 0 and min(map(history.relative_gap_at, (-2, -1))) > _COLLAPSED) or (
-        misses and _meets(history, train, target)
-    ):
-        evidence = f"{flat} at {history.val[-1]:.3g}, while training has reached {train:.3g}."
+    trains, vals = (as_losses(history, side[-2:]) for side in (history.train, history.val))
+    has_collapsed = all((trains >= 0) & (trains < _COLLAPSED * vals))
+    if has_collapsed or (misses and _meets(history, train, target)):
+        evidence = f"{flat}; it is at {history.val[-1]:.3g} and training at {train:.3g}."
         return _Finding(Verdict.MEMORIZING, evidence, more_data)
+    if is_unsure:
+        advice = "Use the weights from the best check. More validation data would settle it."
+        return _Finding(Verdict.GOOD_FIT, f"{flat}.", advice)
     advice = "For more, try a lower learning rate at the end, or a larger model."
     if target is None:
         advice += " Curves cannot show whether this level is good: pass target= to check it."
@@ -212,6 +234,15 @@ def _judge_level(history: History, trend: Trend, target: float | None) -> _Findi
 
 def _meets(history: History, value: float | None, bar: float | None) -> bool:
     return value is not None and bar is not None and history.sign * value <= history.sign * bar
+
+
+def _subject(history: History) -> str:
+    return "Validation error" if is_judged_by_errors(history) else "Validation"
+
+
+def _risen(history: History, trend: Trend) -> str:
+    where = history.locate(trend.floor_index)
+    return f"{_subject(history)} is {trend.rise:.1%} worse than around {where}"
 
 
 def _moved(movement: Movement) -> str:

@@ -6,7 +6,7 @@ from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.rules import Patience, Rule
-from overfit_lightning.curves.trend import measure_trend
+from overfit_lightning.curves.trend import is_judged_by_errors, measure_trend
 
 _SMALLEST_GAIN = 1e-4
 
@@ -50,4 +50,5 @@ def describe_divergence(history: History) -> str | None:
         return None
     if trend.train_since_floor and trend.train_since_floor.rose(0):
         return None
-    return f"{history.name} has diverged from training and is {trend.rise:.1%} worse than it was"
+    subject = "its error" if is_judged_by_errors(history) else "it"
+    return f"{history.name} has diverged from training, and {subject} is {trend.rise:.1%} worse"

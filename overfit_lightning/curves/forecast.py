@@ -64,8 +64,10 @@ def is_hopeless(history: History, progress: Progress) -> bool:
     since = progress.since_best
     if since > 4 * progress.best_index + 500:
         return True
-    is_far_worse = progress.rise() > (1.0 if since < 10 else 0.4)
-    return since >= 5 and is_far_worse and describe_divergence(history) is not None
+    if since < 5 or progress.rise() <= (1.0 if since < 10 else 0.4):
+        return False
+    # If training has risen too, it may be a passing upset, and gets longer to recover.
+    return describe_divergence(history) is not None or (since >= 20 and progress.rise() > 1)
 
 
 def must_wait(history: History, progress: Progress, plan: Plan) -> bool:
@@ -82,7 +84,8 @@ def must_wait(history: History, progress: Progress, plan: Plan) -> bool:
     longest_plateau = min(end // 2, 300) if end == plan.budget else 100
     if count < longest_plateau and not progress.has_started():
         return True
+    if (latest := plan.next_drop(count - 1 - _TIME_TO_ACT)) is not None and latest < count:
+        return True
     # A lower rate rescues a level run, and hardly ever one that is overfitting.
-    drop = plan.next_drop(count - 1 - progress.since_best - _TIME_TO_ACT)
-    is_due = drop is not None and drop < end and count < drop + _TIME_TO_ACT
-    return is_due and describe_divergence(history) is None
+    drop = plan.next_drop(count - 1 - progress.since_best)
+    return drop is not None and count <= drop < end and describe_divergence(history) is None

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from overfit_lightning.curves.arguments import require_choice
 from overfit_lightning.curves.names import Mode
 
+Values = TypeVar("Values", float, np.ndarray)
 TrainSource = Literal["clean", "running", "recorded"]
 
 
@@ -159,6 +162,11 @@ class History:
         improves = best is None or self.sign * self.val[index] < self.sign * best
         if improves and self.is_finite_at(index):
             self.best_index = index
+
+
+def as_loss(value: Values, mode: Mode, typical: float) -> Values:
+    """A score as its distance from perfect, taken as 1, or as 100 if ``typical`` is over 1."""
+    return value if mode == "min" else (1 if typical <= 1 else 100) - value
 
 
 def require_history(history: object) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from overfit_lightning.curves.history import History
+from overfit_lightning.curves.history import History, as_loss
 from overfit_lightning.curves.turn_weights import TURN_WEIGHTS
 
 MAX_POINTS = 256
@@ -58,17 +58,44 @@ class Trend:
     @property
     def has_turned(self) -> bool:
         """Whether validation has risen by more than even correlated noise would carry it."""
-        odds = sum(weight * self.turn_evidence[name] for name, weight in TURN_WEIGHTS.items())
-        return self.rise > MIN_RISE and odds > 0
+        evidence = self.turn_evidence
+        odds = sum(weight * evidence[name] for name, weight in TURN_WEIGHTS.items())
+        # The weights know little of runs that are smooth, or that rise from their first check.
+        needed = 6 if self.rise > 0.3 else 14 if self.rise > 0.15 else 22
+        is_plain = (
+            evidence["checks_since"] > 2 and math.expm1(evidence["rise_in_slow_noise"]) > needed
+        )
+        return self.rise > MIN_RISE and (odds > 0 or is_plain)
 
 
-def measure_trend(history: History) -> Trend | None:
-    """The trend of a history, or ``None`` if it has too few finite checks to have one."""
+def is_judged_by_errors(history: History) -> bool:
+    """From 95% to 90% is a small change in an accuracy, and a doubling of its errors."""
+    best = history.best_value or 0.0
+    return history.mode == "max" and (0.5 <= best <= 1 or 50 <= best <= 100)
+
+
+def as_losses(history: History, values: list[float]) -> np.ndarray:
+    """Values of the metric, lower being better."""
+    if is_judged_by_errors(history):
+        best = history.best_value or 0.0
+        # With a margin, so that a few rows of a nearly perfect score do not count for much.
+        return as_loss(np.array(values), "max", best) + 0.02 * best
+    return history.sign * np.array(values)
+
+
+def measure_trend(history: History, *, by_metric: bool = False) -> Trend | None:
+    """The trend of a history, or ``None`` if it has too few finite checks to have one.
+
+    Training is read from the running loss, which is there with or without a monitor, or with
+    ``by_metric`` from the metric's own training values where it has any.
+    """
     indices = [index for index in _thinned(len(history)) if history.is_finite_at(index)]
     if len(indices) < MIN_CHECKS:
         return None
-    val = history.sign * np.array([history.val[index] for index in indices])
-    losses = np.array([history.running[index] for index in indices])
+    val = as_losses(history, [history.val[index] for index in indices])
+    losses = as_losses(history, [history.train[index] for index in indices])
+    if not (by_metric and np.isfinite(losses).any()):
+        losses = np.array([history.running[index] for index in indices])
     known = np.isfinite(losses)
     floor, rise, noise, evidence = _weigh_rise(val)
     train = losses[known] if known.sum() >= 3 else None
