@@ -102,8 +102,10 @@ class Watcher(OverfitCallback):
                 "the fit ends before its first validation. Lower val_check_interval or "
                 "check_val_every_n_epoch.",
             )
-        elif trainer.val_check_batch == math.inf and run_length.planned_epochs(trainer) is None:
-            self._warn(
+        elif trainer.val_check_batch == math.inf:
+            # A run that is limited by epochs alone presumably has a stream that ends.
+            by_epochs = trainer.max_steps == -1 and run_length.planned_epochs(trainer)
+            (self._say if by_epochs else self._warn)(
                 trainer,
                 "validation runs only when the training stream ends. If it is endless, set "
                 "val_check_interval to a number of batches.",
