@@ -94,8 +94,7 @@ class WeightAverager(OverfitCallback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._raw is not None:
-            self._resume(pl_module)
+        self._resume(pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -109,8 +108,7 @@ class WeightAverager(OverfitCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stage == "fit" and not trainer.sanity_checking and self._live and not self._raw:
-            self._update(run_length.steps_done(trainer, pl_module))
-            self._swap_in()
+            self._hand_over(trainer, pl_module)
             self._norms_are_fresh = False
 
     def on_validation_batch_start(

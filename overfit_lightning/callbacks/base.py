@@ -2,8 +2,9 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 else:
     from pytorch_lightning import Callback as _OtherCallback
+
+Kind = TypeVar("Kind")
 
 FORMAT_VERSION = 1
 _STEP_HOOKS = (
@@ -136,7 +139,7 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
 
     def _peers(self, trainer: Trainer) -> list[Self]:
         """The Trainer's callbacks of this class, this one included."""
-        return [other for other in callbacks_of(trainer) if isinstance(other, type(self))]
+        return callbacks_like(trainer, type(self))
 
     def _say(self, trainer: Trainer, message: str) -> None:
         if self.verbose and trainer.is_global_zero:
@@ -164,6 +167,12 @@ class StatelessCallback(OverfitCallback):
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def callbacks_like(trainer: Trainer, kind: Callable[..., Kind]) -> list[Kind]:
+    """The Trainer's instances of a class. It is typed as a callable so that it may be abstract."""
+    cls: Any = kind
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, cls)]
 
 
 def refuse_sharding(trainer: Trainer, who: str, advice: str) -> None:

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 
 from overfit_lightning.callbacks import run_length
-from overfit_lightning.callbacks.base import StatelessCallback, callbacks_of
+from overfit_lightning.callbacks.base import StatelessCallback, callbacks_like
 from overfit_lightning.callbacks.run_length import Interval
 from overfit_lightning.curves.arguments import require_choice, require_number
 from overfit_lightning.curves.schedules import ScheduleLike, as_schedule
@@ -51,7 +51,7 @@ class BatchEditor(StatelessCallback):
             raise ValueError(f"{type(self).__name__} cannot reach batches that the step fetches.")
         self._total = run_length.planned(trainer, self.interval)
         self._probability(trainer, pl_module)
-        editors = [other for other in callbacks_of(trainer) if isinstance(other, BatchEditor)]
+        editors = callbacks_like(trainer, BatchEditor)
         if editors[0] is not self:
             return
         strategy, step = trainer.strategy, trainer.strategy.training_step

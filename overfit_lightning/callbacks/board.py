@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from overfit_lightning.callbacks.base import is_a
+from overfit_lightning.callbacks.base import callbacks_like, is_a
 from overfit_lightning.callbacks.run_length import logger_step
 
 
@@ -21,6 +21,13 @@ def write_scalars(trainer: Trainer, scalars: dict[str, float]) -> None:
         # Table-like loggers need the epoch in each row; TensorBoard has it from Lightning.
         epoch = {} if is_a(logger, "TensorBoardLogger") else {"epoch": trainer.current_epoch}
         logger.log_metrics(scalars | epoch, step=logger_step(trainer))
+
+
+def write_schedule(trainer: Trainer, owner: Callback, values: dict[str, float]) -> None:
+    """Later callbacks of one class number their tags, so that each has its own chart."""
+    position = callbacks_like(trainer, type(owner)).index(owner)
+    suffix = f"_{position + 1}" if position else ""
+    write_scalars(trainer, {f"schedule/{name}{suffix}": value for name, value in values.items()})
 
 
 def write_layout(trainer: Trainer, metrics: Iterable[str]) -> None:

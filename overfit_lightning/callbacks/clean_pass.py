@@ -14,7 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from overfit_lightning.callbacks import ranks
-from overfit_lightning.callbacks.base import OverfitCallback, callbacks_of
+from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like
 from overfit_lightning.callbacks.isolation import (
     NotIsolatedError,
     Snapshot,
@@ -102,9 +102,8 @@ class CleanPass:
 
         Raises ``NotIsolatedError``, on all ranks at once, if the pass cannot be made.
         """
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, OverfitCallback):
-                callback._ready_weights(trainer, module)
+        for callback in callbacks_like(trainer, OverfitCallback):
+            callback._ready_weights(trainer, module)
         if is_param_in_hook_signature(module.validation_step, "dataloader_iter", explicit=True):
             raise NotIsolatedError("validation_step fetches its own batches")
         with private_randomness(trainer.strategy.root_device):

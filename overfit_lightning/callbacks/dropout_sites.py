@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,11 @@ def select_dropout_sites(model: nn.Module, selection: Selection) -> list[Dropout
         )
     chosen = selection.choose([site.name for site in found], "dropout")
     return [site for site in found if site.name in chosen]
+
+
+def mean_in_use(settings: list[float]) -> float:
+    """The mean without the zeros, since placeholder layers and exempt groups would dilute it."""
+    return fmean([value for value in settings if value] or [0.0])
 
 
 def _rate_attributes(layer: nn.Module) -> list[str]:

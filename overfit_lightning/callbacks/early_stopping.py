@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from lightning.pytorch import LightningModule, Trainer
 
 from overfit_lightning.callbacks import best_weights, run_length
-from overfit_lightning.callbacks.base import callbacks_of, is_a, refuse_sharding
+from overfit_lightning.callbacks.base import callbacks_like, callbacks_of, is_a, refuse_sharding
 from overfit_lightning.callbacks.best_weights import Weights
-from overfit_lightning.callbacks.gap_monitor import gap_monitors
+from overfit_lightning.callbacks.gap_monitor import GapMonitor
 from overfit_lightning.callbacks.rate_plan import plan_of
-from overfit_lightning.callbacks.steerer import steerers
+from overfit_lightning.callbacks.steerer import Steerer
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.forecast import Forecast
@@ -123,7 +123,9 @@ class DivergenceEarlyStopping(Watcher):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            self._is_steered = any(other._is_watching() for other in steerers(trainer))
+            self._is_steered = any(
+                other._is_watching() for other in callbacks_like(trainer, Steerer)
+            )
         if stage != "fit" or not self._restores:
             return
         advice = "Pass restore_best_weights=False, and use ModelCheckpoint(monitor=...)."
@@ -183,7 +185,7 @@ class DivergenceEarlyStopping(Watcher):
         dataloader_idx: int = 0,
     ) -> None:
         # Averaged weights are swapped out again before their score is known.
-        if self._restores and self._may_swap and self._stale is not None and not self._val_rows:
+        if self._restores and self._may_swap and self._at_first_batch:
             self._candidate = best_weights.copy_weights(pl_module)
         super().on_validation_batch_end(
             trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
@@ -191,7 +193,7 @@ class DivergenceEarlyStopping(Watcher):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Whatever their order in the Trainer, these go first; each check counts only once.
-        for other in (*gap_monitors(trainer), *steerers(trainer)):
+        for other in (*callbacks_like(trainer, GapMonitor), *callbacks_like(trainer, Steerer)):
             other._end_check(trainer, pl_module)
         super().on_validation_end(trainer, pl_module)
         self._candidate = None
@@ -230,14 +232,16 @@ class DivergenceEarlyStopping(Watcher):
 
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
         check, history = reading.check, self.history
-        for monitor in gap_monitors(trainer):
+        for monitor in callbacks_like(trainer, GapMonitor):
             measured = monitor.histories.get(history.name)
             if measured and measured.steps[-1] == check.step:
                 check = check._replace(train=measured.train[-1])
                 history.train_source = measured.train_source
                 break
         reason = self._referee.add(check, self.plan)
-        if history.is_finite_at(-1) and any(other.is_rescuing for other in steerers(trainer)):
+        if history.is_finite_at(-1) and any(
+            other.is_rescuing for other in callbacks_like(trainer, Steerer)
+        ):
             reason = None
         # A user's rule might consult a clock or a random number.
         reason = trainer.strategy.broadcast(reason)

@@ -2,9 +2,10 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
+from overfit_lightning.callbacks.base import callbacks_like
 from overfit_lightning.callbacks.clean_pass import CleanPass, CleanScores
 from overfit_lightning.callbacks.dropout_knob import DropoutKnob
-from overfit_lightning.callbacks.gap_monitor import gap_monitors
+from overfit_lightning.callbacks.gap_monitor import GapMonitor
 from overfit_lightning.callbacks.isolation import NotIsolatedError
 from overfit_lightning.callbacks.watcher import Reading
 
@@ -13,7 +14,11 @@ class Probe:
     """Shares the first clean monitor's sample and scores, if there is one."""
 
     def __init__(self, trainer: Trainer) -> None:
-        clean = [monitor for monitor in gap_monitors(trainer) if monitor.train_source == "clean"]
+        clean = [
+            monitor
+            for monitor in callbacks_like(trainer, GapMonitor)
+            if monitor.train_source == "clean"
+        ]
         self._monitor = clean[0] if clean else None
         self._pass: CleanPass | None = self._monitor.clean_pass if self._monitor else CleanPass()
         self._scores: list[CleanScores] = []

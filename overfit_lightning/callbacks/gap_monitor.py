@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
-from statistics import fmean
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -11,9 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import Dataset
 
 from overfit_lightning.callbacks import board
-from overfit_lightning.callbacks.base import callbacks_of
 from overfit_lightning.callbacks.clean_pass import CleanPass, CleanScores
-from overfit_lightning.callbacks.dropout_sites import DropoutSite, find_dropout_sites
+from overfit_lightning.callbacks.dropout_sites import DropoutSite, find_dropout_sites, mean_in_use
 from overfit_lightning.callbacks.isolation import NotIsolatedError
 from overfit_lightning.callbacks.metric_choice import mode_of
 from overfit_lightning.callbacks.tags import short_names
@@ -146,7 +144,7 @@ class GapMonitor(Watcher):
         dataloader_idx: int = 0,
     ) -> None:
         # Only batch hooks are sure to see averaged weights swapped in, and eval mode set.
-        if self._stale is None or self._val_rows or self.history.train_source != "clean":
+        if not self._at_first_batch or self.history.train_source != "clean":
             return
         try:
             self._scores = self.clean_pass.scores(trainer, pl_module, self._loader_index)
@@ -252,10 +250,5 @@ class GapMonitor(Watcher):
         }
         for name, values in settings.items():
             if values:
-                # Exempt groups and placeholder layers would dilute the mean.
-                scalars[name] = fmean([value for value in values if value] or [0.0])
+                scalars[name] = mean_in_use(values)
         return {f"regularization/{name}": value for name, value in scalars.items()}
-
-
-def gap_monitors(trainer: Trainer) -> list[GapMonitor]:
-    return [other for other in callbacks_of(trainer) if isinstance(other, GapMonitor)]

@@ -2,15 +2,14 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from statistics import fmean
 from typing import ClassVar
 
 from lightning.pytorch import Trainer
 
-from overfit_lightning.callbacks.base import callbacks_of
+from overfit_lightning.callbacks.base import callbacks_like
 from overfit_lightning.callbacks.decay_knob import DecayKnob, GroupChoice
 from overfit_lightning.callbacks.dropout_knob import DropoutKnob
-from overfit_lightning.callbacks.dropout_sites import DropoutSite
+from overfit_lightning.callbacks.dropout_sites import DropoutSite, mean_in_use
 from overfit_lightning.callbacks.patterns import listed
 from overfit_lightning.callbacks.watcher import Watcher
 
@@ -53,13 +52,17 @@ class KnobHolder(Watcher):
             self._decay.release()
         self._group_choice = replace(choice, always_spare=self._is_watching())
         # What another callback has already changed is not how the group was built.
-        known = {name: x for other in _holders(trainer) for name, x in other._bases.items()}
+        known = {
+            name: x
+            for other in callbacks_like(trainer, KnobHolder)
+            for name, x in other._bases.items()
+        }
         self._decay = DecayKnob(trainer, self._group_choice, known)
         self._claim(trainer, self._decay.bases)
         return self._decay
 
     def _claim(self, trainer: Trainer, settings: dict[str, float]) -> None:
-        for other in _holders(trainer):
+        for other in callbacks_like(trainer, KnobHolder):
             if other is not self and (shared := sorted(other._held() & settings.keys())):
                 raise ValueError(
                     f"{type(other).__name__} and {type(self).__name__} would both set "
@@ -72,7 +75,7 @@ class KnobHolder(Watcher):
 
     def _typical_rate(self) -> float:
         rates = [site.rate for site in self._dropout.sites.values()] if self._dropout else []
-        return fmean([rate for rate in rates if rate] or [0.0])
+        return mean_in_use(rates)
 
     def _settings(self) -> dict[str, float]:
         settings = {"dropout": self._typical_rate()} if self._dropout else {}
@@ -87,7 +90,3 @@ class KnobHolder(Watcher):
             sparing = " (sparing biases and norms)" * self._decay.spares
             parts.append(listed(self._decay.groups) + sparing)
         return "; ".join(parts)
-
-
-def _holders(trainer: Trainer) -> list[KnobHolder]:
-    return [other for other in callbacks_of(trainer) if isinstance(other, KnobHolder)]

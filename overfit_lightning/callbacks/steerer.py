@@ -9,7 +9,6 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
 from overfit_lightning.callbacks import board, run_length
-from overfit_lightning.callbacks.base import callbacks_of
 from overfit_lightning.callbacks.decay_knob import peak_rate
 from overfit_lightning.callbacks.feedback import Probe
 from overfit_lightning.callbacks.knob_holder import KnobHolder
@@ -23,6 +22,7 @@ from overfit_lightning.curves.schedules import Schedule, ScheduleLike, as_schedu
 
 COMPILED_LEVELS = 4
 _PREVIEW_POINTS = 257
+_NEARLY_A_PERIOD = 0.95
 
 
 class Steerer(KnobHolder):
@@ -117,9 +117,7 @@ class Steerer(KnobHolder):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._advance(trainer, pl_module)
         if self.value is not None:
-            position = self._peers(trainer).index(self)
-            suffix = f"_{position + 1}" if position else ""
-            board.write_scalars(trainer, {f"schedule/{self._NAME}{suffix}": self.value})
+            board.write_schedule(trainer, self, {self._NAME: self.value})
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -135,9 +133,9 @@ class Steerer(KnobHolder):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._probe is None or self._stale is None or self._val_rows:
+        if self._probe is None or not self._at_first_batch:
             return
-        if self._periods_passed(trainer) >= 0.95:
+        if self._periods_passed(trainer) >= _NEARLY_A_PERIOD:
             dropout = self._dropout if self._typical_rate() else None
             if problem := self._probe.measure(trainer, pl_module, self._loader_index, dropout):
                 self._warn_blind(trainer, problem)
@@ -145,7 +143,7 @@ class Steerer(KnobHolder):
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
         periods, controller, policy = self._periods_passed(trainer), self._controller, self.schedule
         # Decisions keep their own clock, so validating more often does not change them.
-        if periods < 0.95 or controller is None or self._probe is None:
+        if periods < _NEARLY_A_PERIOD or controller is None or self._probe is None:
             return
         assert isinstance(policy, Adaptive)
         train, noisy, problem = self._probe.read(reading)
@@ -212,8 +210,7 @@ class Steerer(KnobHolder):
             shrink = controller.shrink(policy, run_length.steps_per_pass(trainer))
             self._decay.set_spared(controller.own_decay)
             for name, (optimizer, group) in self._decay.groups.items():
-                peak = self._peaks.setdefault(name, peak_rate(optimizer))
-                peak = self._peaks[name] = max(peak, peak_rate(optimizer))
+                peak = self._peaks[name] = max(self._peaks.get(name, 0.0), peak_rate(optimizer))
                 added = self._decay.coefficient(name, shrink, peak)
                 group["weight_decay"] = max(controller.own_decay * bases[name], added)
 
@@ -241,7 +238,3 @@ class Steerer(KnobHolder):
 
     def _warn_blind(self, trainer: Trainer, problem: str) -> None:
         self._warn(trainer, f"steering by the validation trend alone, because {problem}.")
-
-
-def steerers(trainer: Trainer) -> list[Steerer]:
-    return [other for other in callbacks_of(trainer) if isinstance(other, Steerer)]

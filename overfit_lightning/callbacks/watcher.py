@@ -114,7 +114,7 @@ class Watcher(OverfitCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._trained = self._is_watching()
+        self._trained = True
         rows = rows_in(batch)
         if (loss := returned_loss(outputs)) is not None:
             # Lightning has divided it by this, even in a short last window.
@@ -127,6 +127,8 @@ class Watcher(OverfitCallback):
                 self._twin.add(twin, rows)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_watching():
+            return
         # A stop or a resume can validate the same weights twice; that is one check.
         if self._stage == "fit" and self._trained and not trainer.sanity_checking:
             self._stale = dict(trainer.callback_metrics)
@@ -153,6 +155,11 @@ class Watcher(OverfitCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_check(trainer, pl_module)
+
+    @property
+    def _at_first_batch(self) -> bool:
+        """Whether a check is under way, and none of its batches has been counted yet."""
+        return self._stale is not None and not self._val_rows
 
     @property
     def _loader_index(self) -> int:

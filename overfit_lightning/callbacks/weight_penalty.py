@@ -88,10 +88,8 @@ class WeightPenalty(StatelessCallback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._read_strengths(trainer, pl_module)
-        position = self._peers(trainer).index(self)
-        suffix = f"_{position + 1}" if position else ""
         used = (name for name, strength in self.strengths.items() if strength != Constant(0.0))
-        board.write_scalars(trainer, {f"schedule/{name}{suffix}": self._now[name] for name in used})
+        board.write_schedule(trainer, self, {name: self._now[name] for name in used})
 
     @torch.no_grad()
     def on_before_optimizer_step(
