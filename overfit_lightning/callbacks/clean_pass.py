@@ -10,8 +10,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor
-from torchmetrics import Metric
 
 from overfit_lightning.callbacks import ranks
 from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like
@@ -21,7 +19,8 @@ from overfit_lightning.callbacks.isolation import (
     private_randomness,
     tensor_restorer,
 )
-from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
+from overfit_lightning.callbacks.log_recorder import LogRecorder
+from overfit_lightning.callbacks.step_values import rows_in
 from overfit_lightning.callbacks.train_sample import TrainSample, sample_of_fit, sample_of_loader
 from overfit_lightning.callbacks.watcher import Reading
 from overfit_lightning.curves.names import split_loader
@@ -77,7 +76,7 @@ class CleanPass:
         self._sample: TrainSample | None = None
         self._drawn_from: tuple[Any, int] | None = None
         self._batches = 0
-        self._recorder = _Recorder()
+        self._recorder = LogRecorder()
         # The same object every time, or a compiled step would be compiled again.
         self._log = torch.compiler.disable(self._recorder.log)
         self._step_edits_parameters: bool | None = None
@@ -205,59 +204,6 @@ class CleanPass:
             self._step_edits_parameters = self._step_edits_parameters or edited or any(restored)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
-
-
-@dataclass(frozen=True)
-class _Report:
-    logged: dict[str, float]
-    summed: frozenset[str]
-    returned: dict[str, float]
-    rows: int
-
-
-class _Recorder:
-    """Takes the place of ``LightningModule.log``, and reduces values as Lightning would."""
-
-    def start(self) -> None:
-        self._means: dict[str, BatchMean] = {}
-        self._others: dict[str, tuple[str, list[Tensor]]] = {}
-        self._metrics: dict[str, Metric] = {}
-        self._returned = BatchMean()
-        self._rows = self._batch_rows = 0
-
-    def start_batch(self, rows: int) -> None:
-        self._batch_rows = rows
-        self._rows += rows
-
-    def log(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
-        reduction = positional[4] if len(positional) > 4 else options.get("reduce_fx", "mean")
-        reduction = getattr(reduction, "__name__", reduction).lower()
-        if isinstance(value, Metric):
-            self._metrics[name] = value
-        elif (scalar := as_scalar(value)) is None:
-            return
-        elif reduction in ("sum", "min", "max"):
-            self._others.setdefault(name, (reduction, []))[1].append(scalar.clone())
-        else:
-            if name not in self._means:
-                self._means[name] = BatchMean()
-            self._means[name].add(scalar.clone(), options.get("batch_size") or self._batch_rows)
-
-    def add_output(self, output: Any) -> None:
-        if (loss := returned_loss(output)) is not None:
-            self._returned.add(loss.clone(), self._batch_rows)
-
-    def report(self) -> _Report:
-        logged = {name: mean.mean() for name, mean in self._means.items()}
-        for name, (reduction, values) in self._others.items():
-            reduced = float(getattr(torch, reduction)(torch.stack(values).float()))
-            logged[name] = reduced / self._rows if reduction == "sum" else reduced
-        for name, metric in self._metrics.items():
-            if (scalar := as_scalar(metric.compute())) is not None:
-                logged[name] = float(scalar)
-        summed = frozenset(name for name, (kind, _) in self._others.items() if kind == "sum")
-        returned = {"loss": self._returned.mean()} if self._returned else {}
-        return _Report(logged, summed, returned, self._rows)
 
 
 def _on_all_ranks(

@@ -1,0 +1,1 @@
+"""Turns jobs into fitted and scored models."""

@@ -1,0 +1,1 @@
+"""Intervals, thresholds and other arithmetic on scores. No torch."""

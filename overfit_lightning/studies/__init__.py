@@ -1,0 +1,1 @@
+"""Cross-validation, search, ensembles and the other studies that train many models."""
