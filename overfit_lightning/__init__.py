@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from overfit_lightning.callbacks.mixup import Mixup
     from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
     from overfit_lightning.callbacks.weight_penalty import WeightPenalty
+    from overfit_lightning.logs.reading import read_log, read_runs
     from overfit_lightning.report.figure import plot_history
 
 __all__ = [
@@ -40,6 +41,8 @@ __all__ = [
     "diagnose",
     "guard",
     "plot_history",
+    "read_log",
+    "read_runs",
     "replay",
     "rules",
     "schedules",
@@ -59,6 +62,8 @@ _LAZY = {
     "GapMonitor": "callbacks.gap_monitor",
     "WeightDecayScheduler": "callbacks.weight_decay_scheduler",
     "plot_history": "report.figure",
+    "read_log": "logs.reading",
+    "read_runs": "logs.reading",
 }
 
 

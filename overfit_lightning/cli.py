@@ -1,16 +1,38 @@
 """The ``overfit-lightning`` command."""
 
 import argparse
+import json
+import math
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
+from io import TextIOWrapper
 from pathlib import Path
+
+from overfit_lightning.curves.diagnosis import Verdict
+from overfit_lightning.logs.columns import Request
+from overfit_lightning.logs.reading import survey, with_short_names
+from overfit_lightning.report.findings import Findings, examine, printable, ranked
+from overfit_lightning.report.terminal import print_findings
+
+_FAILED, _BAD_INPUT = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args(_with_verdicts_joined(arguments))
     return int(options.run(options))
+
+
+def _with_verdicts_joined(arguments: Sequence[str] | None) -> list[str]:
+    """Lets ``--fail-on`` take verdicts with spaces between, and yet leave a path that follows."""
+    joined: list[str] = []
+    for word in sys.argv[1:] if arguments is None else arguments:
+        if joined[-2:-1] == ["--fail-on"] and word in set(Verdict):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +55,46 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--seed", type=int, default=0, help="default: 0")
     demo.add_argument("--log-dir", type=Path, default="demo_logs", help="default: demo_logs")
     demo.set_defaults(run=_demo)
+    purpose = "judge finished or running training runs by their logs"
+    _add_diagnose(commands.add_parser("diagnose", help=purpose, description=purpose))
     return parser
+
+
+def _add_diagnose(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="a log, a checkpoint, or a folder")
+    add("--train", metavar="COLUMN", help="default: the one that matches the validation column")
+    add("--val", metavar="COLUMN", help="a name, or a sum as A+B (default: the validation loss)")
+    add("--mode", choices=["min", "max"], help="which way is better, if the name does not say")
+    add("--target", type=_finite, metavar="X", help="a validation value that would count as good")
+    add("--baseline", type=_finite, metavar="X", help="the value of a trivial model")
+    add("--json", action="store_true", help="print JSON, for scripts")
+    add("--html", type=Path, metavar="FILE", help="write one self-contained page")
+    add(
+        "--fail-on",
+        action="extend",
+        type=_verdicts,
+        default=[],
+        metavar="VERDICT,...",
+        help=f"exit with status 1 if a run gets one of these: {', '.join(Verdict)}",
+    )
+    parser.set_defaults(run=_diagnose)
+
+
+def _verdicts(text: str) -> list[str]:
+    words = text.lower().replace(",", " ").replace("-", "_").split()
+    if not words or not set(words) <= set(Verdict):
+        raise argparse.ArgumentTypeError(f"expected some of {', '.join(Verdict)}, got {text!r}")
+    return words
+
+
+def _finite(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
 
 
 def _positive(text: str) -> int:
@@ -54,7 +115,56 @@ def _demo(options: argparse.Namespace) -> int:
         data.setup()
         options.log_dir.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, ModuleNotFoundError) as error:
-        print(f"overfit-lightning: {error}", file=sys.stderr)
-        return 2
+        return _complain(str(error))
     compare(data, options.model, options.epochs, options.seed % 2**32, options.log_dir)
     return 0
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    page: Path | None = options.html
+    if page and page.is_file() and page.stat().st_size and not page.suffix.startswith(".htm"):
+        return _complain(f"--html would overwrite {page}, which is not an .html file.")
+    request = Request(options.train, options.val, options.mode)
+    surveys = {path: survey(path, request) for path in options.paths}
+    runs = {(x.path.resolve(), x.part): x for found in surveys.values() for x in found.runs}
+    problems = [problem for found in surveys.values() for problem in found.problems]
+    findings = ranked(
+        [
+            examine(run, target=options.target, baseline=options.baseline)
+            for run in with_short_names(list(runs.values()))
+        ]
+    )
+    for problem in problems:
+        _complain(problem)
+    if options.json:
+        print(json.dumps({"runs": [x.to_dict() for x in findings], "errors": problems}, indent=2))
+    elif findings:
+        has_many = any(path.is_dir() and len(found.runs) > 1 for path, found in surveys.items())
+        print_findings(findings, in_full=not has_many)
+    if page and findings and (status := _write_page(page, findings, len(problems))):
+        return status
+    if failed := [f"{x.name} ({x.verdict})" for x in findings if x.verdict in options.fail_on]:
+        _complain(f"failing on {', '.join(failed)}.")
+        return _FAILED
+    # A dead run in a folder is usual, but must not slip through a check unjudged.
+    is_incomplete = problems if options.fail_on else not all(x.runs for x in surveys.values())
+    return _BAD_INPUT if is_incomplete else 0
+
+
+def _write_page(path: Path, findings: list[Findings], unread: int) -> int:
+    # Imported here, since matplotlib takes longer than all the rest.
+    from overfit_lightning.report.page import render_page
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(render_page(findings, unread=unread), encoding="utf-8")
+    except OSError as error:
+        return _complain(f"cannot write {path}: {error.strerror}.")
+    return 0
+
+
+def _complain(message: str) -> int:
+    print(f"overfit-lightning: {printable(message)}", file=sys.stderr)
+    return _BAD_INPUT

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 Mode = Literal["min", "max"]
+Split = Literal["train", "val", "test"]
 
 _LOADER_SUFFIX = re.compile(r"/dataloader_idx_(\d+)$")
 _WORD = re.compile(r"[A-Z]{2,}(?![a-z])\d*|[^\W_][^\W_A-Z]*")
@@ -17,6 +18,7 @@ def _set(words: str) -> frozenset[str]:
 
 _VALIDATION = _set("val valid validation validate eval dev")
 _TRAINING = _set("train training trn")
+_TEST = _set("test")
 _AGGREGATE = _set("epoch step avg average mean total")
 _LOSS = _set("loss losses")
 _NAMED_LOSS = _set("mse rmse mae nll ce bce xent crossentropy logloss huber")
@@ -37,34 +39,43 @@ def split_loader(name: str) -> tuple[str, int]:
 
 
 @lru_cache(maxsize=4096)
-def _words(name: str) -> tuple[str, ...]:
+def words_of(name: str) -> tuple[str, ...]:
+    """``"val/totalLoss"`` gives ``("val", "total", "loss")``."""
     text = re.sub(r"(?i)cross.?entropy", "_crossentropy_", split_loader(name)[0])
     return tuple(word.lower() for word in _WORD.findall(text))
 
 
 def stem(name: str) -> str:
     """The name without its split: ``"val/top1_acc"`` gives ``"top1_acc"``."""
-    words = [word for word in _words(name) if word not in _VALIDATION | _TRAINING]
+    words = [word for word in words_of(name) if word not in _VALIDATION | _TRAINING]
     return "_".join(words) or name
 
 
-def _core(name: str) -> frozenset[str]:
-    return frozenset(_words(name)) - _VALIDATION - _TRAINING - _AGGREGATE
+def split_of(name: str) -> Split | None:
+    """The data that a name says it was measured on. ``"eval_train_loss"`` is on training data."""
+    words = set(words_of(name))
+    splits: dict[Split, frozenset[str]] = {"train": _TRAINING, "val": _VALIDATION, "test": _TEST}
+    return next((split for split, spellings in splits.items() if words & spellings), None)
+
+
+def core(name: str) -> frozenset[str]:
+    """What a name measures, whatever the split and however often it is logged."""
+    return frozenset(words_of(name)) - _VALIDATION - _TRAINING - _AGGREGATE
 
 
 def is_loss(name: str) -> bool:
-    return bool(_core(name) & (_LOSS | _NAMED_LOSS))
+    return bool(core(name) & (_LOSS | _NAMED_LOSS))
 
 
 def is_whole_loss(name: str) -> bool:
     """True for ``"val/loss"`` and ``"total_loss"``, and not for a part such as ``"kl_loss"``."""
-    core = _core(name) - {"test"}
-    return bool(core) and core <= _LOSS
+    words = core(name) - _TEST
+    return bool(words) and words <= _LOSS
 
 
 def infer_mode(name: str) -> Mode | None:
     """Which way is better, or ``None`` where the name leaves doubt."""
-    words = set(_words(name))
+    words = set(words_of(name))
     words |= set(re.findall(r"[a-z0-9]+", name.lower()))  # "mIoU" is one word
     words |= {word.rstrip("0123456789") for word in words}
     if words & _NEGATES:
@@ -81,7 +92,7 @@ def validation_losses(names: Iterable[str]) -> list[str]:
     """The names most likely to be the validation loss. More than one means a tie."""
 
     def rank(name: str) -> tuple[bool, bool, bool, int, int]:
-        words = set(_words(name))
+        words = set(words_of(name))
         return (
             not is_whole_loss(name),
             not words & _LOSS,
@@ -90,11 +101,11 @@ def validation_losses(names: Iterable[str]) -> list[str]:
             split_loader(name)[1],
         )
 
-    losses = [name for name in names if is_loss(name) and not _TRAINING & set(_words(name))]
+    losses = [name for name in names if is_loss(name) and split_of(name) != "train"]
     first = min(map(rank, losses), default=None)
     return [name for name in losses if rank(name) == first]
 
 
 def training_twin(name: str, candidates: Iterable[str]) -> str | None:
     """Among names logged in training, the one that measures what ``name`` does."""
-    return min((other for other in candidates if _core(other) == _core(name)), default=None)
+    return min((other for other in candidates if core(other) == core(name)), default=None)

@@ -1,49 +1,122 @@
-"""The picture of a run: both curves, the gap between them and the best check."""
+"""Pictures of runs: both curves, the gap between them and the best check."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import stem
 
 _TRAIN_COLOUR, _VAL_COLOUR = "#0072b2", "#d55e00"
+_RUN_COLOURS = (_VAL_COLOUR, _TRAIN_COLOUR, "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+MOST_COMPARED = len(_RUN_COLOURS)
 _TRAIN_LABELS = {
     "clean": "training (eval mode)",
     "running": "training (running mean)",
     "recorded": "training",
 }
+# More points than a chart has pixels would only make its file large.
+_MOST_DRAWN = 1500
+# Beyond this multiple of the best value, a peak would flatten the rest of a linear chart.
+_TALL = 10
+# Axis arithmetic overflows near the largest float, which a diverging loss can reach.
+_LARGEST_DRAWN = 1e100
 
 
-def plot_history(history: History, diagnosis: Diagnosis | None = None) -> Figure:
-    """Draw a run, titled with its verdict. Save the result with ``.savefig(path)``."""
+def plot_history(
+    history: History, diagnosis: Diagnosis | None = None, *, stop_index: int | None = None
+) -> Figure:
+    """Draw a run, titled with its verdict. Save the result with ``.savefig(path)``.
+
+    ``stop_index``, such as :func:`replay` gives, marks where a stopper would have ended the run.
+    """
     verdict = (diagnosis or diagnose(history)).verdict.replace("_", " ")
-    unit, positions = _axis(history)
-    figure = Figure(figsize=(5.4, 3.6), dpi=122)
-    figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.91)
-    axes = figure.subplots()
+    unit, (positions,) = _axis([history])
+    figure, axes = _frame(unit, [history])
+    drawn = _drawn(history)
+    train, val = (_values(side)[drawn] for side in (history.train, history.val))
     marker = "." if len(history) < 30 else None
-    if np.isfinite(history.train).any():
-        label = _TRAIN_LABELS[history.train_source]
-        axes.plot(positions, history.train, color=_TRAIN_COLOUR, marker=marker, label=label)
-        axes.fill_between(positions, history.train, history.val, color="0.93", label="gap")
-    axes.plot(positions, history.val, color=_VAL_COLOUR, marker=marker, label="validation")
+    if (known := np.isfinite(train)).any():
+        at, label = positions[drawn][known], _TRAIN_LABELS[history.train_source]
+        axes.plot(at, train[known], color=_TRAIN_COLOUR, marker=marker, label=label)
+        axes.fill_between(at, train[known], val[known], color="0.93", label="gap")
+    axes.plot(positions[drawn], val, color=_VAL_COLOUR, marker=marker, label="validation")
     if (best := history.best_index) is not None:
-        label = f"best: {history.val[best]:.4g} at {history.locate(best)}"
+        where = history.locate(best) if history.epochs else f"{unit} {positions[best]}"
+        label = f"best: {history.val[best]:.4g} at {where.removeprefix('validation ')}"
         axes.axvline(positions[best], color="0.3", linestyle=":", linewidth=1)
         axes.plot(positions[best], history.val[best], "k*", markersize=11, label=label)
+    if stop_index is not None:
+        label = "stopper would stop"
+        axes.axvline(positions[stop_index], color="#009e73", linestyle="--", lw=1.2, label=label)
     axes.set_title(f"Verdict: {verdict}", loc="left", y=1.0)
-    axes.set_xlabel(unit)
-    axes.set_ylabel(stem(history.name), parse_math=False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(edgecolor="0.85")
     return figure
 
 
-def _axis(history: History) -> tuple[str, list[int]]:
-    for unit, positions in (("epoch", history.epochs), ("step", history.steps)):
-        if positions and len(set(positions)) == len(positions):
+def plot_runs(histories: Mapping[str, History]) -> Figure:
+    """Draw the validation curves of a few runs, by name, on one chart."""
+    unit, all_positions = _axis(list(histories.values()))
+    figure, axes = _frame(unit, list(histories.values()))
+    figure.subplots_adjust(top=0.97)
+    axes.set_prop_cycle(color=_RUN_COLOURS)
+    for (name, history), positions in zip(histories.items(), all_positions, strict=True):
+        drawn, label = _drawn(history), name if len(name) <= 36 else f"{name[:14]}...{name[-19:]}"
+        (line,) = axes.plot(positions[drawn], _values(history.val)[drawn], lw=1.3, label=label)
+        if (best := history.best_index) is not None:
+            axes.plot(positions[best], history.val[best], "*", ms=11, color=line.get_color())
+    for text in axes.legend(edgecolor="0.85", fontsize="small").get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _frame(unit: str, histories: list[History]) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.4, 3.6), dpi=122)
+    figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.91)
+    axes = figure.subplots()
+    label = "summed loss" if "+" in histories[0].name else stem(histories[0].name)
+    if _needs_log_scale(histories):
+        label += " (log scale)"
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        if max(_height(history) for history in histories) < 10 * _TALL:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.set_xlabel(unit)
+    axes.set_ylabel(label, parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=(1, 2, 5, 10)))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _needs_log_scale(histories: list[History]) -> bool:
+    is_loss = all(x.mode == "min" and not (_values(x.train + x.val) <= 0).any() for x in histories)
+    return is_loss and any(_height(history) > _TALL for history in histories)
+
+
+def _height(history: History) -> float:
+    """The highest value of either curve, as a multiple of the best."""
+    peak = np.nanmax(_values(history.train + history.val), initial=0)
+    return peak / history.best_value if history.best_value else 0.0
+
+
+def _values(side: Sequence[float]) -> np.ndarray:
+    values = np.array(side, dtype=float)
+    return np.where(np.abs(values) < _LARGEST_DRAWN, values, np.nan)
+
+
+def _drawn(history: History) -> np.ndarray:
+    spaced = np.linspace(0, len(history) - 1, min(len(history), _MOST_DRAWN)).astype(int)
+    return spaced if history.best_index is None else np.union1d(spaced, [history.best_index])
+
+
+def _axis(histories: list[History]) -> tuple[str, list[np.ndarray]]:
+    for unit in ("epoch", "step"):
+        positions = [np.array(getattr(history, f"{unit}s")) for history in histories]
+        if all(len(x) and (np.diff(x) > 0).all() for x in positions):
             return unit, positions
-    return "validation check", list(range(len(history)))
+    return "validation check", [np.arange(len(history)) for history in histories]

@@ -1,0 +1,103 @@
+"""Reads the scalars in TensorBoard event files, without TensorFlow."""
+
+import heapq
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import chain
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+from tensorboard.util.tensor_util import make_ndarray
+
+from overfit_lightning.logs.columns import Request
+from overfit_lightning.logs.errors import LogError
+from overfit_lightning.logs.table import Table
+
+# A record is its length, a checksum of that, an Event, and a checksum of that.
+_HEADER, _FLOAT = struct.Struct("<QI"), struct.Struct("<f")
+_CHECKSUM_SIZE = 4
+
+Scalar = tuple[float, int, str, float]  # wall time, step, tag, value
+
+
+def read_events(folders: Mapping[str, Sequence[Path]], request: Request) -> Table:
+    """Read one run's files. Each key is put before the tags of its files, as ``"train/"``."""
+    table = Table("TensorBoard", request)
+    streams = (
+        chain.from_iterable([_scalars(x, prefix, table.notes) for x in sorted(files, key=_began)])
+        for prefix, files in folders.items()
+    )
+    steps = table.column("global_step")
+    assert steps is not None
+    row_step, in_row = None, set[str]()
+    for _, step, tag, value in heapq.merge(*streams, key=itemgetter(0)):
+        column = table.column(tag)
+        if column is None or column is steps or column.labels is not None:
+            continue
+        # Values of one step share a row, which is how Lightning's "epoch" tag finds its loss.
+        if step != row_step or tag in in_row:
+            row_step, in_row = step, set()
+            steps.add(table.length, step)
+            table.length += 1
+        in_row.add(tag)
+        column.add(table.length - 1, value)
+    return table
+
+
+def _began(path: Path) -> tuple[float, str]:
+    # The time in a file's name has whole seconds only, and copying changes its own.
+    return next((event.wall_time for event in _events(path, [])), 0.0), path.name
+
+
+def _scalars(path: Path, prefix: str, notes: list[str]) -> Iterator[Scalar]:
+    for event in _events(path, notes):
+        for entry in event.summary.value:
+            kind = entry.WhichOneof("value")
+            if kind == "simple_value":
+                yield event.wall_time, event.step, prefix + entry.tag, entry.simple_value
+            elif kind == "tensor" and (value := _scalar_in(entry.tensor)) is not None:
+                yield event.wall_time, event.step, prefix + entry.tag, value
+
+
+def _scalar_in(tensor: Any) -> float | None:
+    if tensor.tensor_shape.dim or tensor.dtype in (0, DT_STRING):
+        return None
+    if tensor.dtype == DT_FLOAT and len(content := tensor.tensor_content) == _FLOAT.size:
+        return _FLOAT.unpack(content)[0]  # what Keras writes, at a tenth of the cost
+    return tensor.float_val[0] if tensor.float_val else float(make_ndarray(tensor))
+
+
+def _events(path: Path, notes: list[str]) -> Iterator[Any]:
+    with path.open("rb") as file:
+        while header := file.read(_HEADER.size):
+            if len(header) < _HEADER.size or not any(header):  # a crash can leave zeros
+                break
+            if (length := _length_in(header)) is None:
+                raise _damaged(path, file.tell() - _HEADER.size)
+            record = file.read(length + _CHECKSUM_SIZE)
+            if len(record) < length + _CHECKSUM_SIZE:
+                break
+            try:
+                yield Event.FromString(record[:length])
+            except DecodeError as error:
+                raise _damaged(path, file.tell() - len(record)) from error
+        else:
+            return
+    notes.append("The last event of a file is unfinished, and was left out.")
+
+
+@cache
+def _length_in(header: bytes) -> int | None:
+    length, checksum = _HEADER.unpack(header)
+    return length if masked_crc32c(header[:8]) == checksum and length < 2**31 else None
+
+
+def _damaged(path: Path, position: int) -> LogError:
+    problem = f"is damaged at byte {position:,}" if position else "is not an event file"
+    return LogError(f"{path.name} {problem}.")
