@@ -1,6 +1,7 @@
 """Settles, at the first validation, which metric a callback watches and which way is better."""
 
 import math
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from lightning.pytorch import Trainer
@@ -40,13 +41,34 @@ def choose_metric(
     returned_means: list[float],
 ) -> MetricChoice:
     """``returned_means`` are the ways to average what the step returned; none if nothing."""
-    returned_key = _name_returned_loss(logged, returned_means, names.split_loader(monitor or "")[1])
+    note = " Trainer(barebones=True) turns self.log off, so the step must return its loss."
+    return choose_among(
+        monitor,
+        mode,
+        logged,
+        returned_means,
+        {key: mode_of(trainer, key) for key in logged},
+        note=note if trainer.barebones else "",
+        logged_elsewhere=trainer.callback_metrics,
+    )
+
+
+def choose_among(
+    monitor: str | None,
+    mode: Mode | None,
+    logged: dict[str, float],
+    returned_means: list[float],
+    modes: Mapping[str, Mode | None],
+    *,
+    note: str = "",
+    logged_elsewhere: Container[str] = (),
+) -> MetricChoice:
+    """As ``choose_metric``, with ``modes`` for what is known of each metric's direction."""
+    returned_key = name_returned_loss(logged, returned_means, names.split_loader(monitor or "")[1])
     available = list(logged)
     if returned_key and returned_key not in logged:
         available.append(returned_key)
-    found = f"Validation gave: {', '.join(available) or 'nothing'}."
-    if trainer.barebones:
-        found += " Trainer(barebones=True) turns self.log off, so the step must return its loss."
+    found = f"Validation gave: {', '.join(available) or 'nothing'}.{note}"
     if monitor is None:
         losses = names.validation_losses(available)
         if len(losses) != 1 and returned_key not in losses:
@@ -56,17 +78,17 @@ def choose_metric(
                 "'val_loss' in validation_step."
             )
         key = returned_key if returned_key and returned_key in losses else losses[0]
-    elif (match := _find(monitor, available)) is not None:
+    elif (match := find_metric(monitor, available)) is not None:
         key = match
     else:
         problem = "was not logged"
-        if monitor in trainer.callback_metrics:
+        if monitor in logged_elsewhere:
             problem = "is not logged during validation, so it scores no particular weights"
         raise ValueError(
             f"The metric {monitor!r} {problem}. {found} Pass one of these as monitor=, or log "
             "it in validation_step."
         )
-    mode = mode or mode_of(trainer, key)
+    mode = mode or modes.get(key) or names.infer_mode(key)
     if mode is None:
         raise ValueError(
             f"It is not clear whether {key!r} should fall or rise. Pass mode='min' or mode='max'."
@@ -79,13 +101,16 @@ def mode_of(trainer: Trainer, key: str) -> Mode | None:
     name = names.split_loader(key)[0]
     for result in (trainer._results or {}).values():
         if result.meta.name == name and not result.is_tensor:
-            higher = getattr(result.value, "higher_is_better", None)
-            if higher is not None:
-                return "max" if higher else "min"
+            return mode_of_metric(result.value) or names.infer_mode(key)
     return names.infer_mode(key)
 
 
-def _find(monitor: str, available: list[str]) -> str | None:
+def mode_of_metric(metric: object) -> Mode | None:
+    higher = getattr(metric, "higher_is_better", None)
+    return None if higher is None else "max" if higher else "min"
+
+
+def find_metric(monitor: str, available: list[str]) -> str | None:
     name, loader = names.split_loader(monitor)
     wanted = [(name, loader), (name.removesuffix("_epoch"), loader)]
     return next(
@@ -93,7 +118,7 @@ def _find(monitor: str, available: list[str]) -> str | None:
     )
 
 
-def _name_returned_loss(logged: dict[str, float], means: list[float], loader: int) -> str | None:
+def name_returned_loss(logged: dict[str, float], means: list[float], loader: int = 0) -> str | None:
     def equal_to_it(tolerance: float) -> list[str]:
         return [
             key

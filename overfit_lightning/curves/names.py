@@ -63,6 +63,10 @@ def core(name: str) -> frozenset[str]:
     return frozenset(words_of(name)) - _VALIDATION - _TRAINING - _AGGREGATE
 
 
+def is_training(name: str) -> bool:
+    return bool(_TRAINING & set(_words(name)))
+
+
 def is_loss(name: str) -> bool:
     return bool(core(name) & (_LOSS | _NAMED_LOSS))
 
