@@ -65,6 +65,9 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def _ready_weights(self, trainer: Trainer, module: LightningModule) -> None:
         """Finish the weights that this validation scores. Called before each extra pass."""
 
+    def _on_best_weights(self, restored: bool) -> None:
+        """The stopper has kept the weights just validated, or has put those back in the model."""
+
     def _results(self) -> dict[str, Any]:
         """The state that a spawned fit hands back to its parent process."""
         return self.state_dict()

@@ -81,7 +81,7 @@ class BatchEditor(StatelessCallback):
         if isinstance(batch, Tensor) and self.key is None:
             return None, batch
         items = items_of(batch)
-        key = self.key if self.key is not None else _guess_key(items)
+        key = self.key if self.key is not None else guess_key(items)
         if key is None or not isinstance(items.get(key), Tensor):
             tensors = [key for key, item in items.items() if isinstance(item, Tensor)]
             problem = "which are the inputs" if self.key is None else f"a tensor at {self.key!r}"
@@ -118,7 +118,7 @@ def rows_chosen(like: Tensor, p: float) -> Tensor:
     return torch.rand(len(like), *[1] * (like.ndim - 1), device=like.device) < p
 
 
-def _guess_key(items: dict[Any, Any]) -> Key | None:
+def guess_key(items: dict[Any, Any]) -> Key | None:
     if 0 in items:
         return 0
     named = [key for key in items if str(key).lower() in _INPUT_KEYS]

@@ -9,7 +9,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from overfit_lightning.callbacks.base import callbacks_of, is_a
+from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like, callbacks_of, is_a
 from overfit_lightning.callbacks.patterns import listed
 
 Weights = dict[str, Any]
@@ -71,6 +71,11 @@ def may_swap_after_scoring(trainer: Trainer, module: LightningModule) -> bool:
     hooks = ("on_validation_epoch_end", "on_validation_end")
     others = [other for other in callbacks_of(trainer) if not is_a(other, *_NEVER_SWAP)]
     return overrides(module, hooks[0]) or any(overrides(o, hook) for o in others for hook in hooks)
+
+
+def announce(trainer: Trainer, *, restored: bool) -> None:
+    for callback in callbacks_like(trainer, OverfitCallback):
+        callback._on_best_weights(restored)
 
 
 def drop_running_averages(trainer: Trainer) -> None:

@@ -248,6 +248,7 @@ class DivergenceEarlyStopping(Watcher):
         if self._restores and history.best_index == len(history) - 1:
             self._weights = None  # freed before the next copy is made
             self._weights = self._candidate or best_weights.copy_weights(pl_module)
+            best_weights.announce(trainer, restored=False)
         acts = run_length.may_stop(trainer, at_epoch_end=trainer.is_last_batch)
         if reason and acts and not self.reason:
             self.reason, self.stopped_epoch = reason, trainer.current_epoch
@@ -276,6 +277,7 @@ class DivergenceEarlyStopping(Watcher):
             return
         averaged = any(is_a(x, "WeightAveraging", "WeightAverager") for x in callbacks_of(trainer))
         best_weights.drop_running_averages(trainer)
+        best_weights.announce(trainer, restored=True)
         self._say(
             trainer,
             f"restored the {'averaged ' * averaged}weights from {self.history.locate(best)} "
