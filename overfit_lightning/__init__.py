@@ -18,10 +18,15 @@ if TYPE_CHECKING:
     from overfit_lightning.callbacks.gap_monitor import GapMonitor
     from overfit_lightning.callbacks.guard import guard
     from overfit_lightning.callbacks.mixup import Mixup
+    from overfit_lightning.callbacks.threshold_tuner import ThresholdTuner
     from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
     from overfit_lightning.callbacks.weight_penalty import WeightPenalty
     from overfit_lightning.logs.reading import read_log, read_runs
     from overfit_lightning.report.figure import plot_history
+    from overfit_lightning.scoring.temperature import TemperatureResult, fit_temperature
+    from overfit_lightning.scoring.threshold_result import ThresholdResult
+    from overfit_lightning.scoring.thresholds import tune_threshold
+    from overfit_lightning.studies.boundary import plot_decision_boundary
 
 __all__ = [
     "Augment",
@@ -34,18 +39,24 @@ __all__ = [
     "InputNoise",
     "Mixup",
     "OverfitWarning",
+    "TemperatureResult",
+    "ThresholdResult",
+    "ThresholdTuner",
     "Verdict",
     "WeightAverager",
     "WeightDecayScheduler",
     "WeightPenalty",
     "diagnose",
+    "fit_temperature",
     "guard",
+    "plot_decision_boundary",
     "plot_history",
     "read_log",
     "read_runs",
     "replay",
     "rules",
     "schedules",
+    "tune_threshold",
 ]
 
 # These take seconds to import, which work on recorded curves should not pay.
@@ -62,6 +73,12 @@ _LAZY = {
     "GapMonitor": "callbacks.gap_monitor",
     "WeightDecayScheduler": "callbacks.weight_decay_scheduler",
     "plot_history": "report.figure",
+    "ThresholdTuner": "callbacks.threshold_tuner",
+    "tune_threshold": "scoring.thresholds",
+    "fit_temperature": "scoring.temperature",
+    "ThresholdResult": "scoring.threshold_result",
+    "TemperatureResult": "scoring.temperature",
+    "plot_decision_boundary": "studies.boundary",
     "read_log": "logs.reading",
     "read_runs": "logs.reading",
 }

@@ -74,6 +74,14 @@ def check_inputs_were_edited(editor, witness, module, key, tolerance):
     assert not all((rows == row).all(1).any() for row in module.trained_on.cpu())
 
 
+def check_tuner(tuner, witness, module, key, tolerance):
+    reference, (inputs, labels) = Net().eval(), dataset(24, seed=1)[:]
+    reference.load_state_dict(module.state_dict())
+    loss = torch.nn.functional.cross_entropy(reference(inputs), labels).item()
+    assert tuner.calibration.default_score == pytest.approx(loss, rel=tolerance)
+    assert tuner.result.table["cases"].tolist() == labels.bincount().tolist()
+
+
 # For each callback: how to make one, a second that can run beside it, and its proof of work.
 CASES = {
     "GapMonitor": (ol.GapMonitor, lambda: ol.GapMonitor("val_acc"), check_monitor),
@@ -110,6 +118,11 @@ CASES = {
     ),
     "InputNoise": (lambda: ol.InputNoise(0.3), ol.InputNoise, check_inputs_were_edited),
     "Mixup": (lambda: ol.Mixup(2.0), ol.Mixup, check_inputs_were_edited),
+    "ThresholdTuner": (
+        lambda: ol.ThresholdTuner(cv=2),
+        lambda: ol.ThresholdTuner("accuracy", cv=2),
+        check_tuner,
+    ),
 }
 
 
@@ -318,8 +331,11 @@ def test_validate_and_test_leave_the_state_alone(name):
     callback, module = make(name), Net()
     trainer = fit(module, callback, ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
     before = plain(callback.state_dict())
-    trainer.validate(module, loaders()[1], verbose=False)
+    trainer.validate(module, DataLoader(dataset(10, seed=2), 5), verbose=False)
+    assert plain(callback.state_dict()) == before
     trainer.test(module, loaders()[1], ckpt_path="saved/epoch=0.ckpt", verbose=False)
+    if name == "ThresholdTuner":  # its results belong to the weights, which are now the file's
+        before = plain(torch.load("saved/epoch=0.ckpt")["callbacks"][callback.state_key])
     assert plain(callback.state_dict()) == before
 
 

@@ -38,3 +38,14 @@ def are_probabilities(scores: Floats) -> bool:
 def are_distributions(scores: Floats) -> bool:
     """Whether the last axis holds class probabilities, to within half precision."""
     return are_probabilities(scores) and bool(np.abs(scores.sum(-1) - 1).max() < 0.02)
+
+
+def log_of(probabilities: Floats) -> Floats:
+    """Bounded as in scikit-learn's ``log_loss``, since trees give probabilities of 0."""
+    return np.log(np.maximum(probabilities, np.finfo(np.float64).eps))
+
+
+def ratio(numerator: Any, denominator: Any) -> Floats:
+    """The quotient, and 0 where the denominator is 0."""
+    shape = np.broadcast_shapes(np.shape(numerator), np.shape(denominator))
+    return np.divide(numerator, denominator, out=np.zeros(shape), where=denominator != 0)

@@ -15,12 +15,10 @@ from overfit_lightning.scoring.arrays import (
     are_probabilities,
     as_array,
     as_numbers,
+    log_of,
 )
 
 Loss = Literal["squared_error", "cross_entropy", "zero_one"]
-
-# As in scikit-learn's log_loss, so that a tree's probability of 0 costs a finite amount.
-_LEAST_PROBABILITY = np.finfo(np.float64).eps
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +83,7 @@ def _cross_entropy(predictions: NDArray[Any], targets: NDArray[Any]) -> tuple[Fl
     if not are_distributions(probabilities):
         raise ValueError("Cross-entropy needs probabilities. Apply softmax or sigmoid to logits.")
     index = _class_index(targets, probabilities.shape[-1])[..., None]
-    members = log_softmax(np.log(np.maximum(probabilities, _LEAST_PROBABILITY)), -1).mean(0)
+    members = log_softmax(log_of(probabilities), -1).mean(0)
     centre = log_softmax(members, -1)
     loss, bias = (-np.take_along_axis(x, index, -1)[..., 0] for x in (members, centre))
     variance = np.maximum((np.exp(centre) * (centre - members)).sum(-1), 0)
