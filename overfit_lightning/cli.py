@@ -12,7 +12,7 @@ from pathlib import Path
 
 from overfit_lightning.curves.diagnosis import Verdict
 from overfit_lightning.logs.columns import Request
-from overfit_lightning.logs.reading import survey, with_short_names
+from overfit_lightning.logs.reading import named_runs, survey
 from overfit_lightning.report.findings import Findings, examine, printable, ranked
 from overfit_lightning.report.terminal import print_findings
 
@@ -128,14 +128,9 @@ def _diagnose(options: argparse.Namespace) -> int:
         return _complain(f"--html would overwrite {page}, which is not an .html file.")
     request = Request(options.train, options.val, options.mode)
     surveys = {path: survey(path, request) for path in options.paths}
-    runs = {(x.path.resolve(), x.part): x for found in surveys.values() for x in found.runs}
+    runs = named_runs(surveys.values())
     problems = [problem for found in surveys.values() for problem in found.problems]
-    findings = ranked(
-        [
-            examine(run, target=options.target, baseline=options.baseline)
-            for run in with_short_names(list(runs.values()))
-        ]
-    )
+    findings = ranked([examine(x, target=options.target, baseline=options.baseline) for x in runs])
     for problem in problems:
         _complain(problem)
     if options.json:

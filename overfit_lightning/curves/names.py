@@ -64,7 +64,7 @@ def core(name: str) -> frozenset[str]:
 
 
 def is_training(name: str) -> bool:
-    return bool(_TRAINING & set(_words(name)))
+    return bool(_TRAINING & set(words_of(name)))
 
 
 def is_loss(name: str) -> bool:
@@ -105,7 +105,7 @@ def validation_losses(names: Iterable[str]) -> list[str]:
             split_loader(name)[1],
         )
 
-    losses = [name for name in names if is_loss(name) and split_of(name) != "train"]
+    losses = [name for name in names if is_loss(name) and not is_training(name)]
     first = min(map(rank, losses), default=None)
     return [name for name in losses if rank(name) == first]
 

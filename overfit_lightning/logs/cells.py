@@ -48,5 +48,5 @@ def looks_cut(cell: str, earlier: list[str]) -> bool:
     if not earlier or cell.lower() in ("nan", "inf"):
         return False
     lost_exponent = "e" in earlier[-1].lower() and not re.search(r"[eE][-+]\d\d", cell)
-    too_short = len(cell) < 0.75 * min(map(len, earlier))
+    too_short = len(cell) < 0.75 * min(map(len, earlier[-5:]))
     return lost_exponent or too_short or not is_number(cell)

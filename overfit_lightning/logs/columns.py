@@ -82,6 +82,7 @@ class Choice:
     mode: Mode
     train_source: TrainSource = "recorded"
     running: str | None = None
+    notes: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=4096)
@@ -132,11 +133,20 @@ def choose_columns(counts: Mapping[str, int], found: Collection[str], request: R
     for source in ("clean", "running"):
         if len(val) == 1 and (measured := _monitor_tag(val[0], f"train_{source}", counts)):
             return Choice([measured], val, mode, source, _twin("val_loss", losses, counts[val[0]]))
-    return Choice(train, val, mode)
+    unmatched = [name for name in pool if _is_training(name) and name not in val]
+    if train or not unmatched:
+        return Choice(train, val, mode)
+    note = f"No training column matches. Name one with --train: {listed(unmatched)}."
+    return Choice([], val, mode, notes=(note,))
 
 
 def _is_loss_curve(name: str) -> bool:
     return names.is_loss(respell(name)) and not _ABOUT_A_LOSS & set(names.words_of(name))
+
+
+def _is_training(name: str) -> bool:
+    """Keras and Hugging Face give their training columns no mark."""
+    return names.split_of(respell(name)) in ("train", None) and not _MONITOR_TAG.fullmatch(name)
 
 
 def _named(given: str, counts: Mapping[str, int], found: Collection[str]) -> list[str]:
@@ -153,7 +163,8 @@ def _named(given: str, counts: Mapping[str, int], found: Collection[str]) -> lis
 
 def _validation(losses: Mapping[str, int], found: Collection[str]) -> list[str]:
     def on(split: str) -> list[str]:
-        return [name for name in losses if names.split_of(respell(name)) == split]
+        group = [name for name in losses if names.split_of(respell(name)) == split]
+        return [name for name in group if not _is_per_step(name, group)]
 
     own = [name for name in on("val") if _MONITOR_TAG.fullmatch(name)]
     users = [name for name in on("val") if name not in own]
@@ -168,9 +179,8 @@ def _validation(losses: Mapping[str, int], found: Collection[str]) -> list[str]:
     whole = [name for name in own if names.core(name) == {"curves", "loss"}]
     if whole and not any(names.is_whole_loss(respell(name)) for name in candidates):
         return whole[:1]  # the loss that validation_step returned
-    per_check = [name for name in candidates if not _is_per_step(name, candidates)]
-    best = names.validation_losses(map(respell, per_check))
-    tied = [name for name in per_check if respell(name) in best]
+    best = names.validation_losses(map(respell, candidates))
+    tied = [name for name in candidates if respell(name) in best]
     if len(tied) > 1 and not is_ultralytics(found):
         raise LogError(
             f"several columns could be the validation loss: {listed(tied)}. "
@@ -193,23 +203,18 @@ def _fineness(name: str) -> int:
 def _twin(val: str, counts: Mapping[str, int], checks: int) -> str | None:
     """The column that measures on training data what ``val`` does on validation data."""
 
-    def rank(name: str) -> tuple[bool, bool, int, bool, int]:
-        is_summary = counts[name] < max(2, checks / 2)
+    def rank(name: str) -> tuple[int, bool, int, bool, int]:
+        # A summary, or a mean for each epoch beside several checks an epoch, has too few values.
+        lacking = max(max(2, int(0.6 * checks)) - counts[name], 0)
         is_total = "total" in names.words_of(name)
         is_unmarked = names.split_of(respell(name)) is None
-        return is_summary, is_total != wants_total, _fineness(name), is_unmarked, -counts[name]
+        return lacking, is_total != wants_total, _fineness(name), is_unmarked, -counts[name]
 
     def core(name: str) -> frozenset[str]:
         return names.core(respell(name)) - {"test", "curves"}
 
     wants_total = "total" in names.words_of(val)
-    training = [
-        name
-        for name in counts
-        if names.split_of(respell(name)) in ("train", None)
-        and name != val
-        and not _MONITOR_TAG.fullmatch(name)
-    ]
+    training = [name for name in counts if _is_training(name) and name != val]
     twins = [name for name in training if core(name) == core(val)]
     if not twins and "loss" in core(val) and set(map(core, training)) == {frozenset({"loss"})}:
         twins = training  # "eval_squad_loss" names its data set, and "loss" does not

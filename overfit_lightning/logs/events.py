@@ -4,11 +4,13 @@ import heapq
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from io import BufferedReader
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
@@ -17,11 +19,12 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from overfit_lightning.logs.columns import Request
 from overfit_lightning.logs.errors import LogError
-from overfit_lightning.logs.table import Table
+from overfit_lightning.logs.table import Column, Table
 
 # A record is its length, a checksum of that, an Event, and a checksum of that.
 _HEADER, _FLOAT = struct.Struct("<QI"), struct.Struct("<f")
-_CHECKSUM_SIZE = 4
+# In place of a checksum: a crash can leave a file that ends in zeros.
+_UNWRITTEN = bytes(4)
 
 Scalar = tuple[float, int, str, float]  # wall time, step, tag, value
 
@@ -33,12 +36,12 @@ def read_events(folders: Mapping[str, Sequence[Path]], request: Request) -> Tabl
         chain.from_iterable([_scalars(x, prefix, table.notes) for x in sorted(files, key=_began)])
         for prefix, files in folders.items()
     )
-    steps = table.column("global_step")
-    assert steps is not None
+    # Keras files its "epoch_" tags under the epoch.
+    steps, epochs = Column("global_step"), Column("epoch")
     row_step, in_row = None, set[str]()
     for _, step, tag, value in heapq.merge(*streams, key=itemgetter(0)):
         column = table.column(tag)
-        if column is None or column is steps or column.labels is not None:
+        if column is None or column.labels is not None:
             continue
         # Values of one step share a row, which is how Lightning's "epoch" tag finds its loss.
         if step != row_step or tag in in_row:
@@ -47,6 +50,11 @@ def read_events(folders: Mapping[str, Sequence[Path]], request: Request) -> Tabl
             table.length += 1
         in_row.add(tag)
         column.add(table.length - 1, value)
+        if "/epoch_" in tag:
+            epochs.add(table.length - 1, step)
+    table.steps = table.spread(steps)
+    if epochs.rows and np.isnan(table.epochs).all():
+        table.epochs = table.spread(epochs)
     return table
 
 
@@ -76,12 +84,14 @@ def _scalar_in(tensor: Any) -> float | None:
 def _events(path: Path, notes: list[str]) -> Iterator[Any]:
     with path.open("rb") as file:
         while header := file.read(_HEADER.size):
-            if len(header) < _HEADER.size or not any(header):  # a crash can leave zeros
+            if len(header) < _HEADER.size or (not any(header[8:]) and _only_zeros_follow(file)):
                 break
             if (length := _length_in(header)) is None:
                 raise _damaged(path, file.tell() - _HEADER.size)
-            record = file.read(length + _CHECKSUM_SIZE)
-            if len(record) < length + _CHECKSUM_SIZE:
+            record = file.read(length + len(_UNWRITTEN))
+            if len(record) < length + len(_UNWRITTEN):
+                break
+            if record.endswith(_UNWRITTEN) and _only_zeros_follow(file):
                 break
             try:
                 yield Event.FromString(record[:length])
@@ -90,6 +100,10 @@ def _events(path: Path, notes: list[str]) -> Iterator[Any]:
         else:
             return
     notes.append("The last event of a file is unfinished, and was left out.")
+
+
+def _only_zeros_follow(file: BufferedReader) -> bool:
+    return not any(file.peek())
 
 
 @cache

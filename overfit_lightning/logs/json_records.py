@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any, TextIO
 
 from overfit_lightning.logs.columns import Request
-from overfit_lightning.logs.errors import LogError, NotALogError
+from overfit_lightning.logs.errors import LogError, NotALogError, listed
 from overfit_lightning.logs.table import Table
 
 _LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
@@ -31,7 +31,7 @@ def read_json(file: TextIO, head: str, request: Request) -> Table:
         records = _items(file, table.notes)
     elif _has_lines(head):
         table.format = "JSON lines"
-        records = _lines(file, table.notes)
+        records = _lines(file, table)
     else:
         records = _document(file)
     for record in records:
@@ -48,7 +48,7 @@ def _has_lines(head: str) -> bool:
     return not (is_alone and re.search(r":\s*[\[{]", first[0]))
 
 
-def _lines(file: TextIO, notes: list[str]) -> Iterator[Any]:
+def _lines(file: TextIO, table: Table) -> Iterator[Any]:
     broken = []
     number = 0
     for number, line in enumerate(file, 1):
@@ -59,9 +59,9 @@ def _lines(file: TextIO, notes: list[str]) -> Iterator[Any]:
             except json.JSONDecodeError:
                 broken.append(number)
     if broken == [number]:
-        notes.append(_UNFINISHED)
+        table.notes.append(_UNFINISHED)
     elif broken:
-        notes.append(f"Left out {len(broken)} lines that are not JSON, from line {broken[0]}.")
+        table.damage.append(f"left out what is not valid JSON, at line {listed(map(str, broken))}.")
 
 
 def _items(file: TextIO, notes: list[str]) -> Iterator[Any]:

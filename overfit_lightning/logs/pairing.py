@@ -1,6 +1,7 @@
 """Turns a table into runs: each validation check with the training that led up to it."""
 
 import math
+from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -38,72 +39,82 @@ class _Stage:
             self.breakdown = Check(math.nan, math.nan, math.inf, step[0], epoch[0])
 
     def leads_into(self, later: "_Stage", choice: Choice) -> bool:
-        """Whether this is a short opening, such as fastai's frozen epoch, that the next fit goes on."""
-        gain = self.sides["train"][-1] - later.sides["train"][0]
-        return len(self.val) < MIN_CHECKS and (gain if choice.mode == "min" else -gain) > 0
+        """Whether the next fit goes on with this model, as in fine-tuning by stages."""
+        sign = 1 if choice.mode == "min" else -1
+        first, last = sign * self.sides["train"][[0, -1]]
+        setback = sign * later.sides["train"][0] - last
+        if len(self.val) < MIN_CHECKS:
+            return -0.25 * abs(last) < setback < 0
+        # A new model would give back nearly all that this one had gained.
+        return first - last > 0.2 * abs(first) and abs(setback) < 0.1 * (first - last)
 
     def extend(self, later: "_Stage") -> None:
-        opening = len(self.val)
+        note = (
+            f"The count starts again at check {len(self.val)} while the training loss carries on, "
+            "so that was taken as a new stage of the same run."
+        )
         self.val = join([self.val, later.val])
         self.sides = {name: np.append(x, later.sides[name]) for name, x in self.sides.items()}
-        self.breakdown = later.breakdown
-        self.notes = [
-            f"The count starts again at check {opening} while the training loss carries on, so "
-            "the checks before were taken as an opening stage of this run.",
-            *later.notes,
-        ]
+        self.breakdown, self.notes = later.breakdown, [*self.notes, note, *later.notes]
 
 
 def runs_in(table: Table, label: str, curves: dict[str, Points], path: Path) -> Iterator[Run]:
     """The runs in one of a table's sheets."""
-    counts = {name: len(x.rows) for name, x in curves.items() if len(x.rows) or x.fault}
-    rate = next((name for name in counts if columns.is_rate(name) and not curves[name].fault), None)
     found = [name for name in table.found if not name.upper().endswith(("__MIN", "__MAX"))]
-    if table.format == "TensorBoard":
-        found.remove("global_step")
     found = list(dict.fromkeys(found + list(curves) * (not label)))
-    counts = {name: count for name, count in counts.items() if table.request.is_curve(name)}
+    counts = {
+        name: len(points.rows)
+        for name, points in curves.items()
+        if (len(points.rows) or points.fault) and table.request.is_curve(name)
+    }
     choice = columns.choose_columns(counts, found, table.request)
+    stages = _stages(table, curves, choice)
+    for number, stage in enumerate(stages, 1):
+        part = ", ".join(filter(None, [label, f"run {number}" * (len(stages) > 1)]))
+        yield _as_run(stage, choice, table, path, part)
 
+
+def _stages(table: Table, curves: dict[str, Points], choice: Choice) -> list[_Stage]:
     val = _per_check(series_of(table, [curves[name] for name in choice.val]), table)
-    if columns.is_ultralytics(found) and choice.mode == "min":
+    if columns.is_ultralytics(table.found) and choice.mode == "min":
         val = val[val.values != 0]  # what it writes for an epoch without validation
     if not len(val):
         raise LogError(f"{'+'.join(choice.val)} has no values yet.")
     fits = split_runs(val, table.headers)
-    sides = {"train": choice.train, "running": [choice.running], "rate": [rate]}
+    rates = [name for name, x in curves.items() if columns.is_rate(name) and not x.fault]
+    sides = {"train": choice.train, "running": [choice.running], "rate": rates[:1]}
     others = {
         side: _for_each_fit(fits, table, [curves[name] for name in names if name])
         for side, names in sides.items()
     }
     stages: list[_Stage] = []
     for index, fit in enumerate(fits):
-        stage = _Stage(fit, {side: each[index] for side, each in others.items()}, choice)
         if stages and len(fit) == 1 and choice.train and not len(others["train"][index]):
             continue  # another Trainer validated the finished model
+        stage = _Stage(fit, {side: each[index] for side, each in others.items()}, choice)
         if stages and stages[-1].leads_into(stage, choice):
             stages[-1].extend(stage)
         else:
             stages.append(stage)
-    for number, stage in enumerate(stages, 1):
-        part = ", ".join(filter(None, [label, f"run {number}" * (len(stages) > 1)]))
-        yield _as_run(stage, choice, table, path, part)
+    return stages
 
 
 def _as_run(stage: _Stage, choice: Choice, table: Table, path: Path, part: str) -> Run:
     val, rates = stage.val, stage.sides["rate"]
     steps, epochs = _whole(val.steps), _whole(val.epochs)
-    if table.format == "TensorBoard" and not epochs:
-        # Keras, Ultralytics and many scripts file each value under its epoch.
-        is_by_epoch = "epoch_" in choice.val[0] or (stride(val.steps) == 1 and steps[0] <= 1)
-        epochs = steps * is_by_epoch
-    running = stage.sides["running"]
+    if table.format == "TensorBoard" and not epochs and stride(val.steps) == 1 and steps[0] <= 1:
+        epochs = steps  # Ultralytics and many scripts file each value under its epoch
+    train = stage.sides["train"].tolist()
+    # As History's default, but with the floats shared, which counts in a long log.
+    running = train if choice.mode == "min" else None
+    if np.isfinite(stage.sides["running"]).any():
+        running = stage.sides["running"].tolist()
     history = History(
-        stage.sides["train"].tolist(),
-        val.values.tolist(),
+        train,
+        val.values,
         steps=steps,
         epochs=epochs,
-        running=running.tolist() if np.isfinite(running).any() else None,
+        running=running,
         mode=choice.mode,
         name="+".join(choice.val),
         train_source=choice.train_source,
@@ -115,20 +126,20 @@ def _as_run(stage: _Stage, choice: Choice, table: Table, path: Path, part: str) 
         format=table.format,
         history=history,
         train_column="+".join(choice.train) or None,
-        plan=Plan(len(val), rates[known].tolist(), known.tolist()),
-        notes=tuple(dict.fromkeys(table.notes + stage.notes)),
+        plan=Plan(len(val), array("d", rates[known].tobytes()), array("q", known.tobytes())),
+        notes=tuple(dict.fromkeys([*table.notes, *choice.notes, *stage.notes])),
         part=part,
         breakdown=stage.breakdown,
     )
 
 
-def _whole(counter: np.ndarray) -> list[int]:
+def _whole(counter: np.ndarray) -> array:
     """Hugging Face's epochs have fractions: 2.4 lies in the third, and 3.01 is its end."""
     if np.isnan(counter).any():
-        return []
+        return array("q")
     nearest = np.rint(counter)
     is_at_ends = np.abs(counter - nearest).max() < 0.1 and nearest[counter > 0].all()
-    return (nearest if is_at_ends else np.ceil(counter)).astype(int).tolist()
+    return array("q", (nearest if is_at_ends else np.ceil(counter)).astype(np.int64).tobytes())
 
 
 def _per_check(val: Series, table: Table) -> Series:
@@ -199,7 +210,8 @@ def _ends_with_summary(val: Series, train: Series, choice: Choice) -> bool:
         return False
     usual, last = stride(val.steps[:-1]), val.steps[-1] - val.steps[-2]
     is_untrained = not (train.steps > val.steps[-2]).any()
-    if is_untrained and last <= 1 < usual:
+    is_unchanged = len(train) > 0 and val.values[-1] == val.values[-2] != val.values[-3]
+    if is_untrained and last <= 1 and (usual > 1 or is_unchanged):
         return True
     earlier = val.values[:-1][np.isfinite(val.values[:-1])]
     best = (np.min if choice.mode == "min" else np.max)(earlier) if len(earlier) else math.nan

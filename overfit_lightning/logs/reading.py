@@ -84,7 +84,7 @@ def read_runs(
         raise LogError(found.problems[0])
     for problem in found.problems:
         warnings.warn(problem, OverfitWarning, stacklevel=2)
-    return with_short_names(found.runs)
+    return named_runs([found])
 
 
 def survey(path: Path, request: Request) -> Survey:
@@ -106,8 +106,14 @@ def survey(path: Path, request: Request) -> Survey:
     return found
 
 
-def with_short_names(runs: list[Run]) -> list[Run]:
-    """Name runs by as little of their paths as tells them apart."""
+def named_runs(surveys: Iterable[Survey]) -> list[Run]:
+    """Each run once, named by as little of its path as tells it from the others."""
+    named = (run for found in surveys for run in _with_short_names(found.runs))
+    runs = list({(run.path.resolve(), run.part): run for run in named}.values())
+    return runs if len({run.name for run in runs}) == len(runs) else _with_short_names(runs)
+
+
+def _with_short_names(runs: list[Run]) -> list[Run]:
     paths = [Path(os.path.abspath(run.path)) for run in runs]
     folders = [x.parent if x.name in RUN_FILES else x for x in paths]
     if len(set(folders)) == len(set(paths)):
@@ -140,6 +146,8 @@ def _read_source(source: Source, request: Request, found: Survey) -> None:
         found.runs.append(read_checkpoint(source.path, request))
         return
     table = _read_events(source, request) if source.events else _read_text(source, request)
+    if source.is_guess and table.length < 2:
+        raise NotALogError("it holds one record, such as a final score.")
     runs: list[Run] = []
     failures = {}
     for label, curves in table.sheets():
@@ -148,8 +156,13 @@ def _read_source(source: Source, request: Request, found: Survey) -> None:
         except LogError as error:
             failures[label] = error
     if not runs:
-        raise next(iter(failures.values()))
+        raise (
+            LogError(table.damage[0])
+            if table.damage and not table.length
+            else next(iter(failures.values()))
+        )
     found.runs += runs
+    found.problems += [f"{source.path}: {damage}" for damage in table.damage]
     found.problems += [f"{source.path} ({label}): {error}" for label, error in failures.items()]
 
 

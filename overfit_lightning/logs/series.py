@@ -82,28 +82,38 @@ def split_runs(series: Series, headers: list[int]) -> list[Series]:
             return [series]
         require_few_runs(len(cuts) - 1)
         return [series[start:end] for start, end in pairwise(cuts)]
-    advances = np.diff(series.clock)
-    if len(series) > 2 and (advances < 0).all():  # sorted with the latest first
+    if len(series) > 2 and (np.diff(series.clock) < 0).all():  # sorted with the latest first
         return [series[::-1]]
-    repeats = (advances == 0).sum() > 0.4 * len(advances)
-    if repeats and series.has_steps and advances.any():  # a value for each batch, under one step
-        series = series.averaged(np.flatnonzero(np.diff(series.clock, prepend=-np.inf)))
-        advances, repeats = np.diff(series.clock), False
-    cuts = np.flatnonzero(advances < 0 if repeats else advances <= 0) + 1
+    is_repeat = _repeats(series, headers)
+    is_usual = is_repeat.sum() > 0.4 * len(is_repeat)
+    if is_usual and series.has_steps and not is_repeat.all():  # each batch's value, at one step
+        series = series.averaged(np.flatnonzero(~np.append(False, is_repeat)))
+    elif not is_usual:
+        # A value written again replaces the earlier one, except where a run begins or ends.
+        is_inside = (series.clock > series.clock[0]) & (series.clock != series.clock[-1])
+        series = series[~(np.append(is_repeat, False) & is_inside)]
+    goes_on = (np.diff(series.clock) > 0) | (_repeats(series, headers) & is_usual)
+    cuts = np.flatnonzero(~goes_on) + 1
     require_few_runs(len(cuts))
     runs: list[Series] = []
     for start, end in pairwise([0, *cuts, len(series)]):
         part = series[start:end]
         if runs and len(part) == 1 and _is_afterword(part, runs[-1], is_last=end == len(series)):
             continue
-        if not runs or starts_afresh(part.clock, runs[-1].clock[0]):
+        if not runs or _starts_afresh(part.clock, runs[-1].clock[0]):
             runs.append(part)
         else:
             runs[-1] = join([runs[-1][runs[-1].clock < part.clock[0]], part])
     return runs
 
 
-def starts_afresh(counter: np.ndarray, earlier_start: float) -> bool:
+def _repeats(series: Series, headers: list[int]) -> np.ndarray:
+    """Whether the counter stands still from each point to the next, with no header between."""
+    blocks = np.searchsorted(headers, series.rows, side="right")
+    return (np.diff(series.clock) == 0) & (np.diff(blocks) == 0)
+
+
+def _starts_afresh(counter: np.ndarray, earlier_start: float) -> bool:
     """Whether a counter begins where a run begins, and not at a checkpoint."""
     return counter[0] <= earlier_start or 1 < stride(counter) >= counter[0]
 
@@ -113,6 +123,5 @@ def _is_afterword(point: Series, run: Series, *, is_last: bool) -> bool:
     if len(run) < 2:
         return False
     is_repeat = point.values[0] in run.values
-    return (
-        is_repeat or point.clock[0] == run.clock[-1] or (is_last and point.clock[0] > run.clock[0])
-    )
+    when = point.clock[0]
+    return is_repeat or when == run.clock[-1] or (is_last and when > run.clock[0])

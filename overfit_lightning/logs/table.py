@@ -63,6 +63,7 @@ class Table:
         length: The number of rows.
         headers: The rows at which a header was written again.
         notes: What a reader should be told about the file.
+        damage: Likewise, where records in the middle of it were lost.
     """
 
     def __init__(self, format: str, request: Request) -> None:
@@ -71,6 +72,7 @@ class Table:
         self.length = 0
         self.headers: list[int] = []
         self.notes: list[str] = []
+        self.damage: list[str] = []
 
     def column(self, name: str) -> Column | None:
         if name not in self.found:
@@ -96,6 +98,12 @@ class Table:
         """Each row's own step, or NaN."""
         return self._counter(columns.STEP_NAMES)
 
+    def spread(self, column: Column) -> np.ndarray:
+        """A column's value in each row, or NaN."""
+        spread = np.full(self.length, np.nan)
+        spread[np.asarray(column.rows)] = column.values
+        return spread
+
     def sheets(self) -> Iterator[tuple[str, dict[str, Points]]]:
         """The curves of each run that the table names, or of its one nameless run."""
         curves = {
@@ -111,7 +119,7 @@ class Table:
         if not labels:
             yield "", curves
             return
-        codes = np.column_stack([filled(self._spread(column)) for column in labels])
+        codes = np.column_stack([filled(self.spread(column)) for column in labels])
         kinds, kind_of_row = np.unique(codes, axis=0, return_inverse=True)
         require_few_runs(len(kinds))
         for index, kind in enumerate(kinds.astype(int)):
@@ -137,13 +145,8 @@ class Table:
         return sorted(kept, key=lambda column: spellings.index(plain(column.name)))
 
     def _counter(self, spellings: Sequence[str]) -> np.ndarray:
-        spread = self._spread(next(iter(self._matching(spellings)), Column("")))
+        spread = self.spread(next(iter(self._matching(spellings)), Column("")))
         return np.where(np.isfinite(spread), spread, np.nan)
-
-    def _spread(self, column: Column) -> np.ndarray:
-        spread = np.full(self.length, np.nan)
-        spread[np.asarray(column.rows)] = column.values
-        return spread
 
     def _named_by_split(self, curves: dict[str, Points]) -> dict[str, Points]:
         """A ``loss`` beside a ``phase`` column becomes ``train/loss`` and ``val/loss``."""
@@ -154,7 +157,7 @@ class Table:
             }
             shared = [x for x in curves if not (names.split_of(respell(x)) or columns.is_rate(x))]
             if splits and shared:
-                codes = self._spread(column)
+                codes = self.spread(column)
                 parted = {
                     f"{label}/{name}": _within(curves[name], codes == code)
                     for name in shared

@@ -46,8 +46,7 @@ def plot_history(
         axes.fill_between(at, train[known], val[known], color="0.93", label="gap")
     axes.plot(positions[drawn], val, color=_VAL_COLOUR, marker=marker, label="validation")
     if (best := history.best_index) is not None:
-        where = history.locate(best) if history.epochs else f"{unit} {positions[best]}"
-        label = f"best: {history.val[best]:.4g} at {where.removeprefix('validation ')}"
+        label = f"best: {history.val[best]:.4g} at {unit.split()[-1]} {positions[best]}"
         axes.axvline(positions[best], color="0.3", linestyle=":", linewidth=1)
         axes.plot(positions[best], history.val[best], "k*", markersize=11, label=label)
     if stop_index is not None:
@@ -62,16 +61,27 @@ def plot_runs(histories: Mapping[str, History]) -> Figure:
     """Draw the validation curves of a few runs, by name, on one chart."""
     unit, all_positions = _axis(list(histories.values()))
     figure, axes = _frame(unit, list(histories.values()))
-    figure.subplots_adjust(top=0.97)
     axes.set_prop_cycle(color=_RUN_COLOURS)
     for (name, history), positions in zip(histories.items(), all_positions, strict=True):
-        drawn, label = _drawn(history), name if len(name) <= 36 else f"{name[:14]}...{name[-19:]}"
+        drawn, label = _drawn(history), name if len(name) <= 28 else f"{name[:11]}...{name[-14:]}"
         (line,) = axes.plot(positions[drawn], _values(history.val)[drawn], lw=1.3, label=label)
         if (best := history.best_index) is not None:
             axes.plot(positions[best], history.val[best], "*", ms=11, color=line.get_color())
-    for text in axes.legend(edgecolor="0.85", fontsize="small").get_texts():
-        text.set_parse_math(False)
+    put_legend_above(figure, columns=2)
     return figure
+
+
+def put_legend_above(figure: Figure, *, columns: int) -> None:
+    """Give the title's place to the legend, where it hides nothing."""
+    (axes,) = figure.axes
+    axes.set_title("", loc="left")
+    figure.subplots_adjust(
+        top=0.98 - 0.052 * -(-len(axes.get_legend_handles_labels()[1]) // columns)
+    )
+    place = {"loc": "lower left", "bbox_to_anchor": (-0.1, 1), "borderaxespad": 0.1}
+    legend = axes.legend(ncols=columns, frameon=False, fontsize=9, columnspacing=1.2, **place)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _frame(unit: str, histories: list[History]) -> tuple[Figure, Axes]:

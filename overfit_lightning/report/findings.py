@@ -16,7 +16,7 @@ from overfit_lightning.logs.run import Run
 
 # The rule takes about 0.1 ms a check, so a longer run is replayed on evenly spaced checks.
 MAX_REPLAYED = 10_000
-TABLE_HEADINGS = ("Run", "Verdict", "Best", "At", "Gap", "After best", "Stopper")
+TABLE_HEADINGS = ("Run", "Verdict", "Best", "At", "Last gap", "After best", "Stopper")
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,8 @@ class Findings:
         """Where a check lies, in the log's own numbers."""
         history = self.history
         where, step = history.locate(index), history.check_at(index).step
+        if history.epochs and not any(map(_counts_up, (history.epochs, history.steps))):
+            return f"check {index}" if brief else f"check {index} ({where})"
         if step is None or history.steps == history.epochs:
             return where
         if brief:
@@ -135,9 +137,9 @@ class Findings:
     def share_after(self, index: int) -> float:
         """The share of the run's steps, or else of its epochs or checks, after this check."""
         history = self.history
-        for counter in map(np.array, (history.steps, history.epochs)):
-            if len(counter) > 1 and ((advances := np.diff(counter)) > 0).all():
-                lead_in = min(np.median(advances), counter[0] + 1)
+        for counter in (history.steps, history.epochs):
+            if len(counter) > 1 and _counts_up(counter):
+                lead_in = min(np.median(np.diff(counter)), max(counter[0], 0) + 1)
                 return float((counter[-1] - counter[index]) / (counter[-1] - counter[0] + lead_in))
         return 1 - (index + 1) / len(history)
 
@@ -152,9 +154,7 @@ class Findings:
             f"{x:+.3g} {when}" for when, x in gaps.items() if x is not None and math.isfinite(x)
         ]
         if not known:
-            return "Unknown without training values." + " Try --train." * (
-                not self.run.train_column
-            )
+            return "Unknown without training values."
         return f"{' and '.join(known)}; positive is worse on validation."
 
     def _best_until(self, index: int) -> float | None:
@@ -164,7 +164,9 @@ class Findings:
 
     def _describe_stop(self) -> str:
         if not self.stops_early:
-            return "Would have let it run to the end."
+            is_warming_up = self.run.plan.is_warming_up(len(self.history) // 2)
+            cause = ": it waits out a learning-rate warm-up, and that took most of the run"
+            return f"Would have let it run to the end{cause * is_warming_up}."
         saving = self.share_after(self.stop_index)
         stop = f"Would have stopped at {self.place(self.stop_index)}, saving {saving:.0%}"
         kept, best = self._best_until(self.stop_index), self.history.best_value
@@ -202,6 +204,10 @@ def share_a_metric(findings: list[Findings]) -> bool:
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that a name cannot steer a terminal."""
     return "".join(x if x.isprintable() else x.encode("unicode_escape").decode() for x in text)
+
+
+def _counts_up(counter: list[int]) -> bool:
+    return bool(counter) and bool((np.diff(counter) > 0).all())
 
 
 def _stop_index(run: Run) -> int:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from overfit_lightning.report.figure import MOST_COMPARED, plot_history, plot_runs
+from overfit_lightning.report.figure import MOST_COMPARED, plot_history, plot_runs, put_legend_above
 from overfit_lightning.report.findings import TABLE_HEADINGS, Findings, printable, share_a_metric
 
 # Text stays text, in the reader's own fonts, and the same runs give the same bytes.
@@ -42,8 +42,7 @@ def render_page(findings: list[Findings], *, unread: int = 0) -> str:
 def _chart(item: Findings) -> str:
     stop = item.stop_index if item.stops_early else None
     figure = plot_history(item.history, item.diagnosis, stop_index=stop)
-    figure.axes[0].set_title("", loc="left")  # the page gives the verdict itself
-    figure.subplots_adjust(top=0.97)
+    put_legend_above(figure, columns=3)  # the page gives the verdict itself
     return _embedded(figure)
 
 

@@ -16,7 +16,7 @@ _STYLES = {
     "overfitting": "red",
     "diverged": "magenta",
 }
-_NUMERIC = ("Best", "Gap", "After best")
+_NUMERIC = ("Best", "Last gap", "After best")
 # In a file or a pipe, a sentence stays on its line.
 _UNWRAPPED = 10_000
 
