@@ -1,11 +1,14 @@
 """Fits on two CPU processes, and writes what each rank saw. Started by test_distributed.py."""
 
+import functools
 import sys
 
 import lightning as L
+import pytest
+import sharded_fit
 import torch
-from tiny import Net, Witness, dataset, make_trainer, weights_of
-from torch.utils.data import DataLoader
+from tiny import Net, Stream, Witness, dataset, make_trainer, weights_of
+from torch.utils.data import DataLoader, DistributedSampler
 
 import overfit_lightning as ol
 
@@ -25,12 +28,57 @@ class RejectsOnOneRank(Net):
         super().validation_step(batch, batch_idx)
 
 
+class Uneven(Net):
+    """Rank 0 validates 20 rows and rank 1 four. Only one of the sums is synchronised."""
+
+    def val_dataloader(self):
+        rows = dataset(24, seed=1)
+        return DataLoader(rows, 4, sampler=Shard(range(20, 24) if self.global_rank else range(20)))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", loss := self.loss(batch))
+        self.log("val_nll", 4 * loss, reduce_fx="sum")
+        self.log("val_ce", 4 * loss, reduce_fx="sum", sync_dist=True)
+
+
+class Shard(DistributedSampler):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+    def __len__(self):
+        return len(self.rows)
+
+
+class NothingOnOneRank(Net):
+    def __init__(self):
+        super().__init__()
+        self.net[1] = torch.nn.Identity()  # DDP itself would wait to share BatchNorm's buffers
+
+    def val_dataloader(self):
+        return DataLoader(EmptyStream() if self.global_rank else Stream(), 8)
+
+
+class EmptyStream(Stream):
+    def __iter__(self):
+        return iter(())
+
+
+class FailsOnOneRank(Uneven):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and self.current_epoch == 2:
+            raise ValueError("only on rank 1")
+        return super().training_step(batch, batch_idx)
+
+
 class Report(L.Callback):
-    def __init__(self, label, monitor, stopper, witness):
-        self.label, self.monitor, self.stopper, self.witness = label, monitor, stopper, witness
+    def __init__(self, label, witness):
+        self.label, self.witness = label, witness
 
     def teardown(self, trainer, module, stage):
-        report = results(self.monitor, self.stopper, module) | {
+        report = results(trainer) | {
             "scored": self.witness.scored,
             "logged": self.witness.series(),
             "rates": [self.witness.dropouts, self.witness.decays],
@@ -38,45 +86,48 @@ class Report(L.Callback):
         torch.save(report, f"{self.label}-{trainer.global_rank}.pt")
 
 
-def results(monitor, stopper, module):
+def results(trainer):
+    by_kind = {type(callback): callback for callback in trainer.callbacks}
+    monitor, stopper = by_kind.get(ol.GapMonitor), by_kind[ol.DivergenceEarlyStopping]
     return {
-        "weights": weights_of(module),
+        "weights": weights_of(trainer.lightning_module),
         "history": monitor and monitor.history.to_dict(),
+        "histories": monitor and {key: x.to_dict() for key, x in monitor.histories.items()},
+        "moves": getattr(by_kind.get(ol.AutoRegularizer), "moves", None),
         "stop": [stopper.best_score, stopper.best_epoch, stopper.stopped_epoch, stopper.reason],
     }
 
 
-def run(strategy, label, module, train=None, watch=True):
-    monitor, witness = ol.GapMonitor() if watch else None, Witness()
-    stopper = ol.DivergenceEarlyStopping(rule=ol.rules.Patience(2))
+def fit_and_report(strategy, label, module, callbacks, *data, max_epochs):
+    witness = Witness()
+    options = {"strategy": strategy, "devices": 2, "logger": True, "enable_checkpointing": True}
     trainer = make_trainer(
-        *([monitor] if watch else []),
-        stopper,
-        ol.DropoutScheduler(ol.schedules.Linear(0.0, 0.5), "step"),
-        ol.WeightDecayScheduler(ol.schedules.Linear(0.0, 0.1)),
-        witness,
-        Report(label, monitor, stopper, witness),
-        strategy=strategy,
-        devices=2,
-        max_epochs=8,
-        logger=True,
-        enable_checkpointing=True,
+        *callbacks, witness, Report(label, witness), max_epochs=max_epochs, **options
     )
-    trainer.fit(module, DataLoader(train or dataset(32), 4), DataLoader(dataset(24, seed=1), 4))
+    trainer.fit(module, *data)
     if trainer.is_global_zero:
         best = torch.load(trainer.checkpoint_callback.best_model_path)["state_dict"]
-        parent = results(monitor, stopper, module) | {"checkpoint": weights_of(best)}
-        torch.save(parent, f"{label}-parent.pt")
+        torch.save(results(trainer) | {"checkpoint": weights_of(best)}, f"{label}-parent.pt")
 
 
-def run_guarded(strategy):
-    callbacks, module, witness = ol.guard(), Net(), Witness()
-    extras = ol.WeightPenalty(1e-3, exact_zeros=True), ol.Mixup(), ol.InputNoise(), witness
-    trainer = make_trainer(*callbacks, *extras, strategy=strategy, devices=2, max_epochs=15)
-    trainer.fit(module, DataLoader(dataset(32), 4), DataLoader(dataset(24, seed=1), 4))
-    report = results(callbacks[0], callbacks[3], module) | {"moves": callbacks[1].moves}
-    torch.save(report | {"scored": witness.scored}, f"guarded-{trainer.global_rank}.pt")
+def run(strategy, label, module, train=None, watch=True):
+    callbacks = [
+        *([ol.GapMonitor()] if watch else []),
+        ol.DivergenceEarlyStopping(rule=ol.rules.Patience(2)),
+        ol.DropoutScheduler(ol.schedules.Linear(0.0, 0.5), "step"),
+        ol.WeightDecayScheduler(ol.schedules.Linear(0.0, 0.1)),
+    ]
+    data = DataLoader(train or dataset(32), 4), DataLoader(dataset(24, seed=1), 4)
+    fit_and_report(strategy, label, module, callbacks, *data, max_epochs=8)
 
+
+def run_guarded(strategy, label, module):
+    extras = ol.WeightPenalty(1e-3, exact_zeros=True), ol.Mixup(), ol.InputNoise()
+    module.train_dataloader = functools.partial(DataLoader, dataset(32), 4)
+    fit_and_report(strategy, label, module, [*ol.guard(), *extras], max_epochs=12)
+
+
+def compare_penalties(strategy):
     penalised, in_loss = Net(), PenaltyInLoss()
     for module, callbacks in ((penalised, [ol.WeightPenalty(l2=0.1)]), (in_loss, [])):
         torch.manual_seed(0)
@@ -90,12 +141,24 @@ class PenaltyInLoss(Net):
         return self.loss(batch) + 0.1 * sum(self.net[at].weight.square().sum() for at in (0, 4))
 
 
+def by_subprocess():
+    run("ddp", "disagreeing", Disagreeing(script=[], weight_decay=0))
+    run("ddp", "watched", Net())
+    run("ddp", "unwatched", Net(), watch=False)
+    run_guarded("ddp", "uneven", Uneven())
+    run_guarded("ddp", "empty", NothingOnOneRank())
+    compare_penalties("ddp")
+    marked = torch.utils.data.TensorDataset(*dataset(32).tensors, torch.zeros(32))
+    run("ddp", "rejecting", RejectsOnOneRank(), marked)
+    sharded_fit.compare_with_ddp()
+
+
+def by_fork_and_spawn():
+    run("ddp_fork", "disagreeing", Disagreeing(script=[], weight_decay=0))
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException):
+        run_guarded("ddp_fork", "failing", FailsOnOneRank())
+    run_guarded("ddp_spawn", "uneven", Uneven())
+
+
 if __name__ == "__main__":
-    strategy = sys.argv[1]
-    run(strategy, "disagreeing", Disagreeing(script=[], weight_decay=0))
-    if strategy == "ddp":
-        run(strategy, "watched", Net())
-        run(strategy, "unwatched", Net(), watch=False)
-        run_guarded(strategy)
-        marked = torch.utils.data.TensorDataset(*dataset(32).tensors, torch.zeros(32))
-        run(strategy, "rejecting", RejectsOnOneRank(), marked)
+    globals()[sys.argv[1]]()

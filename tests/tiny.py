@@ -139,7 +139,7 @@ class Witness(L.Callback):
         self.decays.append([g["weight_decay"] for o in trainer.optimizers for g in o.param_groups])
 
     def series(self, key="val_loss"):
-        return [logged[key] for logged in self.logged]
+        return [logged.get(key) for logged in self.logged]
 
     def _is_check(self, trainer):
         return trainer.state.fn == "fit" and not trainer.sanity_checking

@@ -67,7 +67,7 @@ class AutoRegularizer(Steerer):
             self._take_dropout(trainer, select_dropout_sites(module, self.selection), None)
         if self.weight_decay:
             self._take_decay(trainer, GroupChoice())
-        if not self._held():
+        if not self._knobs.held():
             raise ValueError(
                 "AutoRegularizer has nothing to steer: it found no dropout layer, and no "
                 "optimiser with a weight decay. Add nn.Dropout layers; p=0 will do."

@@ -1,6 +1,9 @@
 """The callback that validates, and hands back, a moving average of the weights."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from overfit_lightning.callbacks import run_length
+from overfit_lightning.callbacks import run_length, shards
 from overfit_lightning.callbacks.base import OverfitCallback, callbacks_of, is_a, refuse_sharding
 from overfit_lightning.callbacks.clean_pass import CleanPass
+from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.callbacks.isolation import NotIsolatedError
+from overfit_lightning.callbacks.shards import Weights
 from overfit_lightning.curves.arguments import require_number
 
 _UPDATES_PER_WINDOW, _MAX_STRIDE = 16, 8
@@ -32,12 +37,17 @@ class WeightAverager(OverfitCallback):
         verbose: Say if BatchNorm statistics have to be averaged instead.
     """
 
-    _LIVE: ClassVar[tuple[str, ...]] = ("_live", "_average", "_norms", "_pass", "_unpatch")
+    _LIVE: ClassVar[tuple[str, ...]] = (
+        *OverfitCallback._LIVE,
+        "_live",
+        "_average",
+        "_norms",
+        "_pass",
+    )
     _live: dict[str, Tensor] | None
     _average: dict[str, Tensor] | None
     _norms: dict[str, _BatchNorm] | None
     _pass: CleanPass | None
-    _unpatch: Callable[[], Any] | None
 
     def __init__(self, window: float = 0.2, *, verbose: bool = True) -> None:
         require_number("window", window, low=1e-6, high=1)
@@ -80,13 +90,18 @@ class WeightAverager(OverfitCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._total = run_length.planned_steps(trainer)
         self._pass = CleanPass(rows=_NORM_ROWS, like_training=True)
+        strategy, validation = trainer.strategy, trainer.fit_loop.epoch_loop.val_loop
         # No callback hook reaches a weights-only checkpoint, and this reaches every kind.
-        strategy = trainer.strategy
-        state_of_model = strategy.lightning_module_state_dict
-        vars(strategy)["lightning_module_state_dict"] = lambda: self._averaged(
-            state_of_model(), pl_module
-        )
-        self._unpatch = lambda: vars(strategy).pop("lightning_module_state_dict")
+        averaged = partial(self._averaged, strategy.lightning_module_state_dict, pl_module)
+        self._patch(strategy, "lightning_module_state_dict", averaged)
+        # Around all of validation's hooks, since some of them swap or save weights too.
+        self._patch(validation, "run", partial(self._validate, validation.run, trainer, pl_module))
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        state = checkpoint["callbacks"][self.state_key]
+        state["raw"] = shards.gathered(state["raw"], trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume(pl_module)
@@ -107,9 +122,9 @@ class WeightAverager(OverfitCallback):
             self._update(steps)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._stage == "fit" and not trainer.sanity_checking and self._live and not self._raw:
-            self._hand_over(trainer, pl_module)
-            self._norms_are_fresh = False
+        # The step may need what the module's own hooks set up, and then has to wait for them.
+        with suppress(NotIsolatedError):
+            self._measure_norms(trainer, pl_module)
 
     def on_validation_batch_start(
         self,
@@ -121,34 +136,29 @@ class WeightAverager(OverfitCallback):
     ) -> None:
         self._ready_weights(trainer, pl_module)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._live is not None and self._raw is not None:
-            self._swap_out()
-            self._norms = None  # layers may be frozen or thawed before the next check
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._hand_over(trainer, pl_module)
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.interrupted:
+            self._hand_over(trainer, pl_module)
         if self._raw is not None:
             self._raw = {name: tensor.cpu() for name, tensor in self._raw.items()}
 
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        if self._stage == "fit":
-            self._hand_over(trainer, pl_module)
-        super().on_exception(trainer, pl_module, exception)
-
-    def _release(self) -> None:
-        if self._unpatch is not None:
-            self._unpatch()
-        super()._release()
+    def _validate(self, run: Callable[[], Any], trainer: Trainer, module: LightningModule) -> Any:
+        if not self._live or self._raw is not None:
+            return run()
+        self._hand_over(trainer, module)
+        self._norms_are_fresh = False
+        outputs = run()
+        self._swap_out(module)
+        self._norms = None  # layers may be frozen or thawed before the next check
+        return outputs
 
     def _hand_over(self, trainer: Trainer, module: LightningModule) -> None:
         if self._live and self._raw is None:
             self._update(run_length.steps_done(trainer, module))
-            self._swap_in()
+            self._swap_in(module)
 
     def _span(self, steps: int) -> float:
         span = self.window * steps
@@ -178,11 +188,13 @@ class WeightAverager(OverfitCallback):
 
     def _resume(self, module: LightningModule) -> None:
         """A checkpoint has put the average in the model. Not earlier: the stopper does so too."""
-        if self._raw is not None and self._live is None:
-            tensors = _tensors_of(module)
-            self._raw = {name: raw for name, raw in self._raw.items() if name in tensors}
+        if self._raw is None or self._live is not None:
+            return
+        with uninterrupted():
+            raw, tensors = shards.spread_like(self._raw, module), _tensors_of(module)
+            self._raw = {name: tensor for name, tensor in raw.items() if name in tensors}
             self._follow({name: tensors[name] for name in self._raw})
-            self._swap_out()
+            self._swap_out(module)
 
     def _update(self, steps: int) -> None:
         assert self._live is not None
@@ -190,41 +202,60 @@ class WeightAverager(OverfitCallback):
         weight = min((steps - self._updated_at) / (self._span(steps) + 1), 1.0)
         self._updated_at = steps
         if weight > 0 and self._live:
-            averages = list(self._average.values())
-            pairs = zip(self._live.values(), averages, strict=True)
+            averages = list(map(shards.local, self._average.values()))
+            pairs = zip(map(shards.local, self._live.values()), averages, strict=True)
             current = [
                 x if x.dtype == average.dtype else x.to(average.dtype) for x, average in pairs
             ]
             get_ema_multi_avg_fn(1 - weight)(averages, current, None)
 
-    @torch.no_grad()
-    def _swap_in(self) -> None:
+    @uninterrupted()
+    def _swap_in(self, module: LightningModule) -> None:
         assert self._live is not None
         assert self._average is not None
         self._raw = {name: tensor.detach().clone() for name, tensor in self._live.items()}
-        for name, tensor in self._live.items():
-            tensor.copy_(self._average[name])
+        self._write(self._average, module)
 
-    @torch.no_grad()
-    def _swap_out(self) -> None:
-        assert self._live is not None
-        for name, raw in (self._raw or {}).items():
-            self._live[name].copy_(raw)
+    @uninterrupted()
+    def _swap_out(self, module: LightningModule) -> None:
+        self._write(self._raw or {}, module)
         self._raw = None
 
-    def _averaged(self, state: dict[str, Any], module: LightningModule) -> dict[str, Any]:
-        if self._raw is None and self._live and self._average:
-            averages = {id(tensor): self._average[name] for name, tensor in self._live.items()}
-            # By identity, since tied weights appear under several names.
-            for name, tensor in module.state_dict(keep_vars=True).items():
-                if id(tensor) in averages and name in state:
-                    state[name] = averages[id(tensor)].to(tensor.dtype, copy=True)
+    @torch.no_grad()
+    def _write(self, values: dict[str, Tensor], module: LightningModule) -> None:
+        assert self._live is not None
+        shards.reshard(module)  # or the next forward would use the copies gathered before
+        for name, value in values.items():
+            self._live[name].copy_(value)
+
+    def _averaged(self, get_state: Callable[[], Weights], module: LightningModule) -> Weights:
+        if self._raw is not None or not self._live or not self._average:
+            return get_state()
+        if any(map(shards.is_sharded, self._live.values())):
+            # Only the strategy knows the form in which it saves them.
+            self._swap_in(module)
+            state = copy.deepcopy(get_state())
+            self._swap_out(module)
+            return state
+        state = get_state()
+        averages = {id(tensor): self._average[name] for name, tensor in self._live.items()}
+        # By identity, since tied weights appear under several names.
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            if id(tensor) in averages and name in state:
+                state[name] = averages[id(tensor)].to(tensor.dtype, copy=True)
         return state
 
     def _ready_weights(self, trainer: Trainer, module: LightningModule) -> None:
+        try:
+            self._measure_norms(trainer, module)
+        except NotIsolatedError as error:
+            self._pass = None
+            self._say(trainer, f"averaging BatchNorm statistics too, because {error}.")
+
+    def _measure_norms(self, trainer: Trainer, module: LightningModule) -> None:
         if self._norms_are_fresh:
             return
-        self._norms_are_fresh = True
+        self._norms_are_fresh = True  # already, since the pass asks for finished weights too
         norms, live, average = self._norms, self._live, self._average
         if not norms or self._pass is None or live is None or average is None:
             return
@@ -243,15 +274,15 @@ class WeightAverager(OverfitCallback):
 
         try:
             self._pass.run(trainer, module, 0, before=start, after=collect)
-        except NotIsolatedError as error:
-            self._pass = None
-            self._say(trainer, f"averaging BatchNorm statistics too, because {error}.")
-            return
+        except NotIsolatedError:
+            self._norms_are_fresh = False
+            raise
         for name, statistic in measured.items():
             live[name].copy_(statistic)
             average[name].copy_(statistic)
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    shards.reshard(module)
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     return {name: x for name, x in tensors.items() if not nn.parameter.is_lazy(x)}

@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -10,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
 from overfit_lightning.callbacks import ranks
+from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.curves.arguments import OverfitWarning
 
 if TYPE_CHECKING:
@@ -33,7 +35,8 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     """Keeps a callback's settings apart from the state of its current fit."""
 
     # Attributes that point into a running fit. They are None outside one, and in copies.
-    _LIVE: ClassVar[tuple[str, ...]] = ()
+    _LIVE: ClassVar[tuple[str, ...]] = ("_patches",)
+    _patches: ExitStack | None
 
     def __init__(self, verbose: bool) -> None:
         self.verbose = verbose
@@ -58,6 +61,9 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Called once when the fit ends, whether or not by an exception."""
+
+    def _join(self, trainer: Trainer) -> None:
+        """Find the other callbacks of a fit that is being set up."""
 
     def _is_idle(self, hook: str) -> bool:
         return getattr(type(self), hook) is getattr(Callback, hook)
@@ -101,14 +107,16 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         if [other.state_key for other in self._peers(trainer)].count(self.state_key) > 1:
             raise ValueError(f"The Trainer has {self.state_key} twice. Remove one.")
         ranks.return_to_parent(trainer, self._address, self._results)
+        self._join(trainer)
         # Calling empty hooks would be half of what the callbacks cost. Lightning skips None.
         for hook in _STEP_HOOKS:
             if self._is_idle(hook):
                 vars(self).setdefault(hook, None)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish(trainer, pl_module)
-        self._release()
+        with uninterrupted():
+            self._finish(trainer, pl_module)
+            self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._release()
@@ -116,9 +124,13 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if self._stage == "fit":
-            self._finish(trainer, pl_module)
-        self._release()
+        with uninterrupted():
+            try:
+                if self._stage == "fit":
+                    self._finish(trainer, pl_module)
+            except Exception as error:  # it must not hide the first, or skip the other callbacks
+                self._warn(trainer, f"could not finish after the fit had failed: {error}")
+            self._release()
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning attaches the module's logging methods, which would drag the module along.
@@ -134,7 +146,19 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         vars(self).update(dict.fromkeys(self._LIVE))
         self._reset()
 
+    @uninterrupted()
+    def _patch(self, owner: object, name: str, method: Callable[..., Any]) -> None:
+        """Replace one object's method until the fit ends."""
+        self._patches = self._patches or ExitStack()
+        if name in vars(owner):
+            self._patches.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._patches.callback(delattr, owner, name)
+        setattr(owner, name, method)
+
     def _release(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
         vars(self).update(dict.fromkeys((*self._LIVE, "_stage")))
         for hook in _STEP_HOOKS:
             if vars(self).get(hook, True) is None:
@@ -178,11 +202,22 @@ def callbacks_like(trainer: Trainer, kind: Callable[..., Kind]) -> list[Kind]:
     return [callback for callback in callbacks_of(trainer) if isinstance(callback, cls)]
 
 
+def skip_once(callback: object, hook: str) -> None:
+    """Have Lightning's next call of this hook do nothing."""
+    vars(callback)[hook] = lambda *_: vars(callback).pop(hook)
+
+
+def hides_weights(trainer: Trainer) -> bool:
+    """Whether the strategy keeps the weights in flat shards of its own, out of the module."""
+    return is_a(trainer.strategy, "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
+
+
 def refuse_sharding(trainer: Trainer, who: str, advice: str) -> None:
-    sharded = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAFSDPStrategy")
-    if is_a(trainer.strategy, *sharded):
-        name = type(trainer.strategy).__name__
-        raise ValueError(f"{who} cannot work on the weights that {name} shards. {advice}")
+    if hides_weights(trainer):
+        raise ValueError(
+            f"{who} cannot work on the weights that {type(trainer.strategy).__name__} shards. "
+            f"{advice} Or shard with FSDP2, through ModelParallelStrategy."
+        )
 
 
 def is_a(instance: object, *class_names: str) -> bool:

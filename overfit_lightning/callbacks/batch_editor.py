@@ -1,9 +1,9 @@
 """The base of callbacks that change training batches on their way to ``training_step``."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -30,9 +30,6 @@ class BatchEditor(StatelessCallback):
     Lightning ignores what its batch hooks return, and editing in place would corrupt a dataset
     that serves views. So the strategy's ``training_step`` is wrapped for the length of the fit.
     """
-
-    _LIVE: ClassVar[tuple[str, ...]] = ("_unwrap",)
-    _unwrap: Callable[[], Any] | None
 
     def __init__(self, p: ScheduleLike, key: Key | None, interval: Interval) -> None:
         require_choice("interval", interval, "epoch", "step")
@@ -62,13 +59,7 @@ class BatchEditor(StatelessCallback):
                     batch = editor._edit(batch, p)
             return step(batch, *arguments, **options)
 
-        vars(strategy)["training_step"] = edited_step
-        self._unwrap = lambda: vars(strategy).pop("training_step")
-
-    def _release(self) -> None:
-        if self._unwrap is not None:
-            self._unwrap()
-        super()._release()
+        self._patch(strategy, "training_step", edited_step)
 
     def _probability(self, trainer: Trainer, module: LightningModule) -> float:
         p = self.p(run_length.count(trainer, module, self.interval), self._total) or 0.0

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from overfit_lightning.callbacks import shards
 from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like, callbacks_of, is_a
 from overfit_lightning.callbacks.patterns import listed
+from overfit_lightning.callbacks.shards import Weights
 
-Weights = dict[str, Any]
-
-_NEVER_SWAP = ("Watcher", "ProgressBar", "Checkpoint", "EarlyStopping")
+_NEVER_SWAP = ("OverfitCallback", "ProgressBar", "Checkpoint", "EarlyStopping")
 
 
 def copy_weights(module: LightningModule) -> Weights:
@@ -38,7 +38,7 @@ class WeightsDoNotFitError(Exception):
 def exchange_weights(module: LightningModule, weights: Weights) -> Weights:
     """Load ``weights`` into the module, all or none, and return those that it held."""
     previous = copy_weights(module)
-    weights = _pruned_like(previous, weights)
+    weights = _pruned_like(previous, shards.spread_like(weights, module))
     shapes = [{(k, getattr(x, "shape", None)) for k, x in w.items()} for w in (previous, weights)]
     if changed := sorted({name for name, _ in shapes[0] ^ shapes[1]}):
         raise WeightsDoNotFitError(f"the model has changed since, in {listed(changed)}")
@@ -97,22 +97,12 @@ def save_as_best_checkpoint(trainer: Trainer) -> None:
     paths = (f"{saver.dirpath}/best{version}{saver.FILE_EXTENSION}" for version in versions)
     unused = next(path for path in paths if not get_filesystem(path).exists(path))
     # Set first, because loading the file restores this attribute from it.
-    previous, saver.best_model_path = saver.best_model_path, trainer.strategy.broadcast(unused)
+    saver.best_model_path = path = trainer.strategy.broadcast(unused)
     try:
-        trainer.save_checkpoint(saver.best_model_path, weights_only=saver.save_weights_only)
+        trainer.save_checkpoint(path, weights_only=saver.save_weights_only)
     except BaseException:
-        saver.best_model_path = previous
+        # No path is better than the last epoch's, which would be tested as if it were the best.
+        saver.best_model_path = ""
+        if trainer.is_global_zero and get_filesystem(path).isfile(path):
+            get_filesystem(path).rm(path)
         raise
-
-
-class AfterOtherCallbacks(Callback):
-    """Appended to the callbacks during ``on_exception``, to act once the others have."""
-
-    def __init__(self, action: Any) -> None:
-        self._action = action
-
-    def on_exception(
-        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
-    ) -> None:
-        callbacks_of(trainer).remove(self)
-        self._action()

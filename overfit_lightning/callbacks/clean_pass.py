@@ -11,8 +11,9 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from overfit_lightning.callbacks import ranks
-from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like
+from overfit_lightning.callbacks import ranks, shards
+from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like, hides_weights
+from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.callbacks.isolation import (
     NotIsolatedError,
     Snapshot,
@@ -51,7 +52,7 @@ class CleanScores:
         values = {}
         for key in filter(lambda key: self.is_of(key) or key in self.logged, reading.values):
             if (name := split_loader(key)[0]) in self.logged:
-                values[key] = self.logged[name] * (reading.rows if name in self.summed else 1)
+                values[key] = self.logged[name] * (reading.rows[key] if name in self.summed else 1)
         returned_key = reading.choice.returned_key or ""
         if (
             returned_key in reading.values
@@ -88,6 +89,7 @@ class CleanPass:
             self._latest = moment, self.run(trainer, module, loader_index)
         return self._latest[1]
 
+    @uninterrupted()
     def run(
         self,
         trainer: Trainer,
@@ -105,6 +107,8 @@ class CleanPass:
             callback._ready_weights(trainer, module)
         if is_param_in_hook_signature(module.validation_step, "dataloader_iter", explicit=True):
             raise NotIsolatedError("validation_step fetches its own batches")
+        if hides_weights(trainer):
+            raise NotIsolatedError(f"{type(trainer.strategy).__name__} holds the weights")
         with private_randomness(trainer.strategy.root_device):
             self._draw_sample(trainer, loader_index)
         with ExitStack() as stack:
@@ -169,11 +173,13 @@ class CleanPass:
     @contextmanager
     def _isolated(self, trainer: Trainer, module: LightningModule) -> Iterator[None]:
         with ExitStack() as stack:
+            shards.reshard(module)
             snapshot = stack.enter_context(Snapshot([module, *_class_level_state(module)]))
             datamodule = getattr(trainer, "datamodule", None)
             if datamodule is not None and _user_defines(datamodule, _TRANSFER_HOOKS):
                 stack.enter_context(Snapshot([datamodule], data=True))
             stack.enter_context(self._parameters_kept(module))
+            stack.callback(shards.reshard, module)
             stack.callback(setattr, trainer, "loggers", trainer.loggers)
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             # DDP shares rank 0's buffers in the first forward after training. That is undone

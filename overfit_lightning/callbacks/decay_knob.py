@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import optim
 
+from overfit_lightning.callbacks import shards
 from overfit_lightning.callbacks.decay_exemption import DecayExemption, Group, biases_and_norms
 
 # Ceilings on the coefficient, which keep a low learning rate from being swamped.
@@ -34,11 +35,13 @@ class DecayKnob:
     """Holds some groups. ``known`` has the first decay of those whose decay has moved since."""
 
     def __init__(self, trainer: Trainer, choice: GroupChoice, known: dict[str, float]) -> None:
+        self.choice = choice
         self.groups: dict[str, tuple[optim.Optimizer, Group]] = {}
         self.bases: dict[str, float] = {}
         self.unsupported: list[str] = []
         self._exemptions: list[DecayExemption] = []
         self._layout = [(o, o.param_groups, len(o.param_groups)) for o in trainer.optimizers]
+        shards.reshard(trainer.lightning_module)
         spared = biases_and_norms(trainer.lightning_module)
         for position, optimizer in enumerate(trainer.optimizers):
             if choice.optimizers is None or position in choice.optimizers:
@@ -130,7 +133,7 @@ def _gradient_size(optimizer: optim.Optimizer, group: Group) -> float:
     for parameter in group["params"]:
         state: dict[str, Any] = optimizer.state.get(parameter, {})
         if (squares := state.get("exp_avg_sq", state.get("square_avg"))) is not None:
-            sizes.append(squares.float().sqrt().mean())
+            sizes.append(shards.whole(squares).float().sqrt().mean())
         elif "exp_inf" in state:
-            sizes.append(state["exp_inf"].float().mean())
+            sizes.append(shards.whole(state["exp_inf"]).float().mean())
     return float(torch.stack(sizes).median()) if sizes else 0.0

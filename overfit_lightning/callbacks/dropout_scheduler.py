@@ -54,5 +54,5 @@ class DropoutScheduler(Steerer):
     def _attach(self, trainer: Trainer, module: LightningModule) -> None:
         sites = select_dropout_sites(module, self.selection)
         self._take_dropout(trainer, sites, self.compiled)
-        if self.relative and not any(self._bases[site.name] for site in sites):
+        if self.relative and not any(self._knobs.bases[site.name] for site in sites):
             raise ValueError("relative=True multiplies the model's dropout rates, and all are 0.")

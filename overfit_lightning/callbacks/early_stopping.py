@@ -1,14 +1,22 @@
 """The callback that stops the fit and hands back the best weights."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 
-from overfit_lightning.callbacks import best_weights, run_length
-from overfit_lightning.callbacks.base import callbacks_like, callbacks_of, is_a, refuse_sharding
+from overfit_lightning.callbacks import best_weights, run_length, shards
+from overfit_lightning.callbacks.base import (
+    callbacks_like,
+    callbacks_of,
+    is_a,
+    refuse_sharding,
+    skip_once,
+)
 from overfit_lightning.callbacks.best_weights import Weights
 from overfit_lightning.callbacks.gap_monitor import GapMonitor
+from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.callbacks.rate_plan import plan_of
 from overfit_lightning.callbacks.steerer import Steerer
 from overfit_lightning.callbacks.watcher import Reading, Watcher
@@ -164,6 +172,7 @@ class DivergenceEarlyStopping(Watcher):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self.plan = plan_of(trainer)
+        self._weights = self._weights and shards.spread_like(self._weights, pl_module)
         self._may_swap = best_weights.may_swap_after_scoring(trainer, pl_module)
         if self._model_holds_best:
             self._exchange(pl_module)
@@ -175,21 +184,10 @@ class DivergenceEarlyStopping(Watcher):
         else:
             self.reason = self.stopped_epoch = None
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        # Averaged weights are swapped out again before their score is known.
-        if self._restores and self._may_swap and self._at_first_batch:
+    def _after_first_batch(self, pl_module: LightningModule) -> None:
+        # Lightning's averaged weights are swapped out again before their score is known.
+        if self._restores and self._may_swap:
             self._candidate = best_weights.copy_weights(pl_module)
-        super().on_validation_batch_end(
-            trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
-        )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Whatever their order in the Trainer, these go first; each check counts only once.
@@ -201,17 +199,25 @@ class DivergenceEarlyStopping(Watcher):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        def finish() -> None:
-            try:
-                Watcher.on_exception(self, trainer, pl_module, exception)
-            except Exception as error:  # it must not hide the exception that ended the fit
-                self._warn(trainer, f"could not finish handing back the best weights: {error}")
+        finish = partial(super().on_exception, trainer, pl_module, exception)
+        if self._stage != "fit" or self._weights is None:
+            finish()
+            return
+        # Checkpoints taken on exception are for resuming and need the latest state, so they go
+        # first. One may fail, as on a full disk.
+        later = callbacks_of(trainer)[callbacks_of(trainer).index(self) + 1 :]
+        try:
+            for other in later:
+                other.on_exception(trainer, pl_module, exception)
+        finally:
+            finish()
+        for other in later:
+            skip_once(other, "on_exception")
 
-        if self._stage == "fit" and self._weights is not None:
-            # Checkpoints taken on exception are for resuming, and need the latest state.
-            callbacks_of(trainer).append(best_weights.AfterOtherCallbacks(finish))
-        else:
-            super().on_exception(trainer, pl_module, exception)
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["callbacks"][self.state_key]["weights"] = shards.gathered(self._weights, trainer)
 
     def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
         self._referee = self._new_referee(History(mode=mode, name=key, train_source="running"))
@@ -256,38 +262,59 @@ class DivergenceEarlyStopping(Watcher):
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in on_train_end: averaging writes there, and a finished run resumed skips it.
+        # And before any message, since printing fails too on a full disk.
+        restored = self._restores and self._restore(trainer, pl_module)
         if self.reason:
             self._say(trainer, f"stopped in epoch {self.stopped_epoch}: {self.reason}.")
-        best = self.history.best_index
-        if not self._restores:
-            return
-        if self._weights is None or best is None:
-            if self.history and not trainer.interrupted:
-                self._warn(trainer, "no best weights were kept, so the model has its last ones.")
-            return
-        try:
-            if not self._model_holds_best:
-                self._exchange(pl_module)
-        except best_weights.WeightsDoNotFitError as error:
-            self._warn(
-                trainer,
-                f"the model keeps its last weights, because {error}. Those from "
-                f"{self.history.locate(best)} are in this callback's state_dict()['weights'].",
-            )
+        if not restored:
             return
         averaged = any(is_a(x, "WeightAveraging", "WeightAverager") for x in callbacks_of(trainer))
-        best_weights.drop_running_averages(trainer)
-        best_weights.announce(trainer, restored=True)
         self._say(
             trainer,
-            f"restored the {'averaged ' * averaged}weights from {self.history.locate(best)} "
+            f"restored the {'averaged ' * averaged}weights from {self._best_place()} "
             f"({self.history.name} {self.best_score:.4g}).",
         )
         # After an exception the other ranks may be gone, and saving waits for them.
         ranks_alive = trainer.world_size == 1 or not trainer.interrupted
         if ranks_alive and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            best_weights.save_as_best_checkpoint(trainer)
+            self._save_best(trainer)
 
+    def _restore(self, trainer: Trainer, module: LightningModule) -> bool:
+        if self._weights is None:
+            if self.history and not trainer.interrupted:
+                self._warn(trainer, "no best weights were kept, so the model has its last ones.")
+            return False
+        try:
+            if not self._model_holds_best:
+                self._exchange(module)
+        except best_weights.WeightsDoNotFitError as error:
+            self._warn(
+                trainer,
+                f"the model keeps its last weights, because {error}. Those from "
+                f"{self._best_place()} are in this callback's state_dict()['weights'].",
+            )
+            return False
+        best_weights.drop_running_averages(trainer)
+        best_weights.announce(trainer, restored=True)
+        return True
+
+    def _save_best(self, trainer: Trainer) -> None:
+        try:
+            best_weights.save_as_best_checkpoint(trainer)
+        except OSError as error:
+            if trainer.world_size > 1:  # the other ranks are waiting for this one to save
+                raise
+            self._warn(
+                trainer,
+                f"the model holds the best weights, but they could not be saved ({error}). Pass "
+                "the model to trainer.test(), and give trainer.save_checkpoint() another place.",
+            )
+
+    def _best_place(self) -> str:
+        assert self.history.best_index is not None
+        return self.history.locate(self.history.best_index)
+
+    @uninterrupted()
     def _exchange(self, module: LightningModule) -> None:
         assert self._weights is not None
         self._weights = best_weights.exchange_weights(module, self._weights)

@@ -9,7 +9,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import Dataset
 
-from overfit_lightning.callbacks import board
+from overfit_lightning.callbacks import board, shards
+from overfit_lightning.callbacks.base import hides_weights
 from overfit_lightning.callbacks.clean_pass import CleanPass, CleanScores
 from overfit_lightning.callbacks.dropout_sites import DropoutSite, find_dropout_sites, mean_in_use
 from overfit_lightning.callbacks.isolation import NotIsolatedError
@@ -50,7 +51,8 @@ class GapMonitor(Watcher):
 
     _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_pass", "_scores", "_dropouts")
     _pass: CleanPass | None
-    _scores: CleanScores | None
+    # The scores of this check's pass, or why there are none.
+    _scores: CleanScores | str | None
     _dropouts: list[DropoutSite] | None
 
     def __init__(
@@ -135,21 +137,14 @@ class GapMonitor(Watcher):
         self._prefix = f"monitor{position + 1}/" if position else ""
         self._dropouts = find_dropout_sites(pl_module)
 
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        # Only batch hooks are sure to see averaged weights swapped in, and eval mode set.
-        if not self._at_first_batch or self.history.train_source != "clean":
+    def _before_scoring(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.history.train_source != "clean":
             return
         try:
             self._scores = self.clean_pass.scores(trainer, pl_module, self._loader_index)
         except NotIsolatedError as error:
-            self._fall_back(trainer, str(error))
+            # Not final yet: a step that fails in validation too ends the fit, which may resume.
+            self._scores = str(error)
 
     def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
         self.history = History(mode=mode, name=key, train_source=self.history.train_source)
@@ -193,7 +188,9 @@ class GapMonitor(Watcher):
         """The training value of each validation metric that has one."""
         monitored = self.history.name
         measured, self._scores = self._scores, None
-        if measured is not None:
+        if isinstance(measured, str):
+            self._fall_back(trainer, measured)
+        elif measured is not None:
             if not measured.is_of(monitored):  # the first check has only now named the loader
                 return {monitored: math.nan}
             train = measured.matching(reading)
@@ -241,8 +238,7 @@ class GapMonitor(Watcher):
             )
 
     def _regularization(self, trainer: Trainer, module: LightningModule) -> dict[str, float]:
-        weights = [p.detach() for p in module.parameters() if not torch.nn.parameter.is_lazy(p)]
-        scalars = {"weight_norm": float(torch.nn.utils.get_total_norm(weights))}
+        scalars = {} if hides_weights(trainer) else {"weight_norm": shards.weight_norm(module)}
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         settings = {
             "dropout": [site.rate for site in self._dropouts or []],

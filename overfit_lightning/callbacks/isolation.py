@@ -23,6 +23,8 @@ from lightning.fabric.loggers.logger import _DummyExperiment
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from overfit_lightning.callbacks import shards
+
 MAX_OBJECTS = 1_000_000
 # In data, anything longer than this is taken to be the samples, which reading leaves alone.
 _MAX_DATA_ITEMS = 1000
@@ -57,6 +59,12 @@ def _kind(cls: type) -> _Kind:
     ancestors = {ancestor.__name__ for ancestor in cls.__mro__}
     package = str(cls.__module__).partition(".")[0]
     if issubclass(cls, _INERT) or ancestors & _FRAMEWORK_CLASSES:
+        return _Kind.INERT
+    # FSDP2's bookkeeping follows the weights, and holds tensors whose memory has been freed.
+    if str(cls.__module__).startswith("torch.distributed.") and not ancestors & {
+        "Module",
+        "Tensor",
+    }:
         return _Kind.INERT
     if package in _LOGGER_PACKAGES or (ancestors & _LOGGER_CLASSES and _is_logger(cls)):
         return _Kind.LOGGER
@@ -191,6 +199,7 @@ def tensor_restorer(tensor: Tensor) -> Callable[[], bool]:
     """A function that puts the tensor's values back, and tells whether they had changed."""
     if tensor.layout != torch.strided or tensor.is_meta or nn.parameter.is_lazy(tensor):
         return lambda: False
+    tensor = shards.local(tensor)
     home = tensor.device if tensor.numel() <= _MAX_DEVICE_COPY else torch.device("cpu")
     saved = tensor.detach().to(home, copy=True)
 

@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from overfit_lightning.callbacks import shards
+
 _MAX_SIDE = 512
 
 
@@ -14,7 +16,7 @@ def looks_pretrained(model: nn.Module) -> bool:
     for parameter in model.parameters():
         if nn.parameter.is_lazy(parameter) or parameter.ndim < 2 or not parameter.requires_grad:
             continue
-        matrix = parameter.detach().flatten(1)[:_MAX_SIDE, :_MAX_SIDE].float().cpu()
+        matrix = shards.whole(parameter).detach().flatten(1)[:_MAX_SIDE, :_MAX_SIDE].float().cpu()
         rows, columns = matrix.shape
         if min(rows, columns) < 8:
             continue

@@ -13,6 +13,14 @@ T = TypeVar("T")
 _CALLBACKS: weakref.WeakValueDictionary[str, Callback] = weakref.WeakValueDictionary()
 
 
+def require_process_group(trainer: Trainer, who: str) -> None:
+    if trainer.world_size > 1 and not torch.distributed.is_initialized():
+        raise ValueError(
+            f"{who} agrees with the other ranks through torch.distributed, which "
+            f"{type(trainer.strategy).__name__} does not use. Train on one device, or with DDP."
+        )
+
+
 def gather(trainer: Trainer, value: T) -> list[T]:
     """Every rank's value, in rank order. All ranks must call this together."""
     values = [value] * trainer.world_size
@@ -31,6 +39,18 @@ def pooled(reports: list[tuple[dict[str, float], int]]) -> dict[str, float]:
         else:
             means[name] = sum(value * rows for value, rows in pairs) / sum(n for _, n in pairs)
     return means
+
+
+def rows_behind(reports: list[tuple[dict[str, float], int]]) -> dict[str, float]:
+    """The rows that each of the ``pooled`` values covers, if it is a sum.
+
+    A sum that is the same on all ranks has been synchronised, and covers the rows of all.
+    """
+    rows = pooled([(dict.fromkeys(values, count), count) for values, count in reports])
+    for name in rows:
+        if all(values.get(name) == reports[0][0].get(name) for values, _ in reports):
+            rows[name] = sum(count for _, count in reports)
+    return rows
 
 
 def register(callback: Callback, address: str | None = None) -> str:

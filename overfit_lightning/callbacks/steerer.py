@@ -2,41 +2,41 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import asdict
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 
-from overfit_lightning.callbacks import board, run_length
-from overfit_lightning.callbacks.decay_knob import peak_rate
+from overfit_lightning.callbacks import board
+from overfit_lightning.callbacks.base import callbacks_like, refuse_sharding
+from overfit_lightning.callbacks.decay_knob import DecayKnob, GroupChoice
+from overfit_lightning.callbacks.dropout_knob import DropoutKnob
+from overfit_lightning.callbacks.dropout_sites import DropoutSite
 from overfit_lightning.callbacks.feedback import Probe
-from overfit_lightning.callbacks.knob_holder import KnobHolder
-from overfit_lightning.callbacks.pretrained import looks_pretrained
+from overfit_lightning.callbacks.interrupts import uninterrupted
+from overfit_lightning.callbacks.knobs import Knobs
+from overfit_lightning.callbacks.patterns import listed
 from overfit_lightning.callbacks.run_length import Interval
-from overfit_lightning.callbacks.watcher import Reading
-from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
+from overfit_lightning.callbacks.steering import FeedbackSteering, ScheduleSteering, Steering
+from overfit_lightning.callbacks.watcher import Reading, Watcher
+from overfit_lightning.curves.adaptive import Adaptive
 from overfit_lightning.curves.arguments import require_choice, require_number
-from overfit_lightning.curves.history import as_loss
 from overfit_lightning.curves.schedules import Schedule, ScheduleLike, as_schedule
 
-COMPILED_LEVELS = 4
-_PREVIEW_POINTS = 257
-_NEARLY_A_PERIOD = 0.95
 
+class Steerer(Watcher):
+    """Subclasses choose the knobs, in ``_attach``, and a :class:`Steering` turns them.
 
-class Steerer(KnobHolder):
-    """Subclasses choose what to steer, in ``_attach``. This class decides the values.
-
-    Attributes:
-        value: A fixed schedule's current value; ``None`` while the model keeps its own.
-        moves: Under the adaptive policy, the epoch, step and settings after each decision.
+    This class connects that to the Trainer, and sees that no two callbacks hold one setting.
     """
 
     _NAME: ClassVar[str]
     _HIGHEST: ClassVar[float] = math.inf
-    _LIVE: ClassVar[tuple[str, ...]] = (*KnobHolder._LIVE, "_probe")
+    _LIVE: ClassVar[tuple[str, ...]] = (*Watcher._LIVE, "_probe", "_team")
     _probe: Probe | None
+    # The fit's first steerer advances all at each step, which saves hook calls.
+    _team: list["Steerer"] | None
 
     def __init__(
         self, schedule: ScheduleLike | Adaptive, interval: Interval, relative: bool, verbose: bool
@@ -51,14 +51,27 @@ class Steerer(KnobHolder):
             super().__init__(schedule.monitor, schedule.mode, verbose)
             return
         self.schedule = as_schedule(schedule)
+        self._require_valid = partial(
+            require_number, self._NAME, high=math.inf if relative else self._HIGHEST
+        )
         for value in self.schedule.landmarks():
             self._require_valid(value)
         super().__init__(None, None, verbose)
 
     @property
+    def value(self) -> float | None:
+        """A fixed schedule's current value; ``None`` while the model keeps its own."""
+        return self._steering.value
+
+    @property
+    def moves(self) -> list[dict[str, float]]:
+        """Under the adaptive policy, the epoch, step and settings after each decision."""
+        return self._steering.moves
+
+    @property
     def is_rescuing(self) -> bool:
         """Whether the adaptive policy has made a large move whose effect has yet to show."""
-        return self._controller is not None and self._controller.is_rescuing
+        return self._steering.is_rescuing
 
     @abstractmethod
     def _attach(self, trainer: Trainer, module: LightningModule) -> None:
@@ -66,53 +79,48 @@ class Steerer(KnobHolder):
 
     def _reset(self) -> None:
         super()._reset()
-        self.value: float | None = None
-        self.moves: list[dict[str, float]] = []
-        self._peaks: dict[str, float] = {}
-        self._controller: Controller | None = None
-        self._decided_at = 0
-        self._first_score: float | None = None
-        self._count: int | None = None
-        self._total: int | None = None
+        self._knobs = knobs = Knobs({})
+        self._feedback: FeedbackSteering | None = None
+        self._steering: Steering
+        if isinstance(self.schedule, Adaptive):
+            self._steering = self._feedback = FeedbackSteering(knobs, self.schedule)
+        else:
+            self._steering = ScheduleSteering(
+                knobs, self.schedule, self.interval, self.relative, self._require_valid
+            )
 
     def _save(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"bases": dict(self._bases), "value": self.value}
-        if self._controller is not None:
-            state["adaptive"] = super()._save() | {
-                "controller": asdict(self._controller),
-                "peaks": dict(self._peaks),
-                "moves": list(self.moves),
-                "decided_at": self._decided_at,
-                "first_score": self._first_score,
-            }
+        # A resumed optimiser holds steered settings, so the model's own are saved.
+        state: dict[str, Any] = {"bases": dict(self._knobs.bases), "value": self.value}
+        if self._feedback and (adaptive := self._feedback.save()):
+            state["adaptive"] = super()._save() | adaptive
         return state
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._bases, self.value = dict(state["bases"]), state["value"]
-        if (saved := state.get("adaptive")) and isinstance(self.schedule, Adaptive):
-            super()._load(saved)
-            self._controller = Controller(**saved["controller"])
-            self._peaks, self.moves = dict(saved["peaks"]), list(saved["moves"])
-            self._decided_at, self._first_score = saved["decided_at"], saved["first_score"]
+        self._knobs.bases, self._steering.value = dict(state["bases"]), state["value"]
+        if self._feedback and "adaptive" in state:
+            super()._load(state["adaptive"])
+            self._feedback.load(state["adaptive"])
 
     def _is_watching(self) -> bool:
         return isinstance(self.schedule, Adaptive)
 
+    def _join(self, trainer: Trainer) -> None:
+        super()._join(trainer)
+        steerers = callbacks_like(trainer, Steerer)
+        self._team = steerers if steerers[0] is self else None
+
+    def _is_idle(self, hook: str) -> bool:
+        is_shared = getattr(type(self), hook) is Steerer.on_train_batch_start
+        return super()._is_idle(hook) or (is_shared and not self._team)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._total, self._count = run_length.planned(trainer, self.interval), None
-        self._attach(trainer, pl_module)
-        if isinstance(self.schedule, Adaptive):
-            self._probe = Probe(trainer)
-            if self._controller is None:
-                gentle = self.schedule.pretrained
-                gentle = looks_pretrained(pl_module) if gentle is None else gentle
-                self._controller = Controller(trainer.strategy.broadcast(gentle))
-                self._decided_at = run_length.steps_done(trainer, pl_module)
-            self._apply_policy(trainer)
-        self._advance(trainer, pl_module)
-        manner = ", gently, as the weights are pretrained" * getattr(self._controller, "gentle", 0)
-        self._say(trainer, f"setting {self._describe()}{manner}.")
+        with uninterrupted():
+            self._attach(trainer, pl_module)
+        self._probe = Probe(trainer) if self._feedback else None
+        self._steering.start(trainer, pl_module)
+        self._say(trainer, f"setting {self._knobs.describe()}{self._steering.remark()}.")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._advance(trainer, pl_module)
@@ -123,118 +131,66 @@ class Steerer(KnobHolder):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # By epoch too, since a resumed run can skip on_train_epoch_start.
-        self._advance(trainer, pl_module)
+        for steerer in self._team or ():
+            steerer._advance(trainer, pl_module)
 
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._probe is None or not self._at_first_batch:
-            return
-        if self._periods_passed(trainer) >= _NEARLY_A_PERIOD:
-            dropout = self._dropout if self._typical_rate() else None
-            if problem := self._probe.measure(trainer, pl_module, self._loader_index, dropout):
-                self._warn_blind(trainer, problem)
+    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
+        if (decay := self._knobs.decay) is not None and decay.is_stale(trainer):
+            with uninterrupted():
+                self._take_decay(trainer, decay.choice)
+            self._steering.apply(trainer)
+        self._steering.advance(trainer, module)
+
+    def _before_scoring(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._feedback and self._probe:
+            self._feedback.measure(trainer, self._probe, self._loader_index)
 
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
-        periods, controller, policy = self._periods_passed(trainer), self._controller, self.schedule
-        # Decisions keep their own clock, so validating more often does not change them.
-        if periods < _NEARLY_A_PERIOD or controller is None or self._probe is None:
+        if not (self._feedback and self._probe):
             return
-        assert isinstance(policy, Adaptive)
-        train, noisy, problem = self._probe.read(reading)
-        if problem:
-            self._warn_blind(trainer, problem)
-        first = self._first_score = self._first_score or reading.check.val
-        val, train, noisy = (
-            side if side is None else as_loss(side, reading.choice.mode, first)
-            for side in (reading.check.val, train, noisy)
-        )
-        assert val is not None
-        running, rate = reading.check.running, self._typical_rate()
-        controller.update(policy, Feedback(periods, val, train, noisy, running, rate))
-        self._decided_at = run_length.steps_done(trainer, pl_module)
-        self._apply_policy(trainer)
-        settings = self._settings()
-        self.moves.append({"epoch": trainer.current_epoch, "step": trainer.global_step, **settings})
-        board.write_scalars(trainer, {f"adaptive/{name}": x for name, x in settings.items()})
+        if problem := self._feedback.decide(trainer, self._probe, reading):
+            self._warn(trainer, f"steering by the validation trend alone, because {problem}.")
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.moves and (self._dropout or self._decay) and not trainer.interrupted:
-            settled = " and ".join(
-                f"{name.replace('_', ' ')} {value:.3g}" for name, value in self._settings().items()
-            )
-            summary = f"settled on {settled}, for {self._describe()}."
+        settings = self._knobs.settings()
+        if self.moves and settings and not trainer.interrupted:
+            settled = " and ".join(f"{k.replace('_', ' ')} {x:.3g}" for k, x in settings.items())
+            summary = f"settled on {settled}, for {self._knobs.describe()}."
             self._say(trainer, summary)
             board.write_text(trainer, f"adaptive/{self._NAME}_summary", summary)
 
-    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._decay is not None and self._decay.is_stale(trainer):
-            self._take_decay(trainer, self._group_choice)
-            self._count = None
-            self._apply_policy(trainer)
-        if self._controller is not None:
-            return
-        count = run_length.count(trainer, module, self.interval)
-        if count == self._count:
-            return
-        self._count = count
-        value = self.value = self.schedule(count, self._total)  # type: ignore[operator]
-        if value is not None and not 0 <= value < self._HIGHEST:
-            self._require_valid(value)
-        if self._dropout is not None:
-            self._dropout.set(value, self._scheduled)
-        if self._decay is not None:
-            for name, (_, group) in self._decay.groups.items():
-                group["weight_decay"] = self._scheduled(name, value)
+    def _release(self) -> None:
+        # Multiplied rates are put back, or a second fit would multiply them again.
+        self._knobs.release(put_back_rates=self.relative)
+        super()._release()
 
-    def _scheduled(self, name: str, value: float | None) -> float:
-        if value is None:
-            return self._bases[name]
-        return value * self._bases[name] if self.relative else value
+    def _take_dropout(
+        self, trainer: Trainer, sites: list[DropoutSite], compiled: bool | None
+    ) -> None:
+        if compiled is not None:
+            sites = [replace(site, compiled=compiled) for site in sites]
+        self._claim(trainer, {site.name: site.rate for site in sites})
+        levels = partial(self._steering.levels, trainer)
+        self._knobs.dropout = DropoutKnob(sites, trainer.lightning_module.device, levels)
 
-    def _apply_policy(self, trainer: Trainer) -> None:
-        controller, policy, bases = self._controller, self.schedule, self._bases
-        if controller is None or not isinstance(policy, Adaptive):
-            return
-        if self._dropout is not None:
-            # In quarters, since each distinct rate may cost a compilation.
-            compiled = any(site.compiled for site in self._dropout.sites.values())
-            own = round(4 * controller.own_dropout) / 4 if compiled else controller.own_dropout
-            self._dropout.set(controller.dropout, lambda name, x: max(own * bases[name], x or 0.0))
-        if self._decay is not None:
-            shrink = controller.shrink(policy, run_length.steps_per_pass(trainer))
-            self._decay.set_spared(controller.own_decay)
-            for name, (optimizer, group) in self._decay.groups.items():
-                peak = self._peaks[name] = max(self._peaks.get(name, 0.0), peak_rate(optimizer))
-                added = self._decay.coefficient(name, shrink, peak)
-                group["weight_decay"] = max(controller.own_decay * bases[name], added)
+    def _take_decay(self, trainer: Trainer, choice: GroupChoice) -> DecayKnob:
+        if self._feedback:  # it could not tell biases and norms from the rest
+            refuse_sharding(trainer, type(self).__name__, "Steer only the dropout.")
+        if self._knobs.decay is not None:
+            self._knobs.decay.release()
+        # What another callback has already changed is not how the group was built.
+        others = callbacks_like(trainer, Steerer)
+        known = {name: x for other in others for name, x in other._knobs.bases.items()}
+        choice = replace(choice, always_spare=self._is_watching())
+        self._knobs.decay = knob = DecayKnob(trainer, choice, known)
+        self._claim(trainer, knob.bases)
+        return knob
 
-    def _periods_passed(self, trainer: Trainer) -> float:
-        steps = run_length.steps_done(trainer, trainer.lightning_module) - self._decided_at
-        return steps / run_length.steps_per_decision(trainer)
-
-    def _choose_levels(self) -> list[float]:
-        if isinstance(self.schedule, Adaptive):
-            return np.linspace(0, self.schedule.max_dropout, COMPILED_LEVELS).tolist()
-        landmarks = self.schedule.landmarks()
-        if self._total is None:
-            # The schedule's path is unknown, so cover all that it might reach.
-            span = landmarks or [0.0, 1.0]
-            return np.linspace(min(span), max(span), 11).tolist()
-        counts = np.unique(np.linspace(0, self._total - 1, _PREVIEW_POINTS).round())
-        preview = (self.schedule(int(count), self._total) for count in counts)
-        values = sorted({*(x for x in preview if x is not None), *landmarks})
-        if len(values) <= COMPILED_LEVELS:
-            return values
-        return np.linspace(values[0], values[-1], COMPILED_LEVELS).tolist()
-
-    def _require_valid(self, value: float) -> None:
-        require_number(self._NAME, value, high=math.inf if self.relative else self._HIGHEST)
-
-    def _warn_blind(self, trainer: Trainer, problem: str) -> None:
-        self._warn(trainer, f"steering by the validation trend alone, because {problem}.")
+    def _claim(self, trainer: Trainer, settings: dict[str, float]) -> None:
+        for other in callbacks_like(trainer, Steerer):
+            if other is not self and (shared := sorted(other._knobs.held() & settings.keys())):
+                raise ValueError(
+                    f"{type(other).__name__} and {type(self).__name__} would both set "
+                    f"{listed(shared)}. Remove one, or give each its own part of the model."
+                )
+        self._knobs.bases = settings | self._knobs.bases

@@ -92,6 +92,8 @@ def returned_loss(output: Any) -> Tensor | None:
     if not isinstance(output, Mapping):
         loss = as_scalar(output)
         return loss if loss is not None and loss.is_floating_point() else None
+    if output.keys() == {"x"}:  # as Lightning's BoringModel returns its loss
+        return returned_loss(output["x"])
     names = validation_losses(key for key in output if isinstance(key, str))
     return as_scalar(output[names[0]]) if len(names) == 1 else None
 

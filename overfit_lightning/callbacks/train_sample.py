@@ -82,7 +82,9 @@ def sample_of_fit(
     keys = _training_keys(trainer, train, val)
     train_size = _batch_size(train) or 1
     size = _batch_size(val) or train_size
-    if isinstance(val, DataLoader) and isinstance(val.dataset, Sized) and val.batch_sampler:
+    # Not a test of truth, which asks a stream's sampler for its length.
+    val_is_batched = isinstance(val, DataLoader) and val.batch_sampler is not None
+    if val_is_batched and isinstance(val.dataset, Sized):
         size = min(size, math.ceil(len(val.dataset) / trainer.world_size))
     if like_training:
         size = train_size
@@ -109,7 +111,7 @@ def sample_of_fit(
         loader = DataLoader(train.dataset, None, sampler=items, collate_fn=train.collate_fn)
         return TrainSample(loader)
     # Training's collate function may mix or mask rows, so validation's goes first.
-    if isinstance(val, DataLoader) and val.batch_sampler and val.collate_fn is not train.collate_fn:
+    if val_is_batched and val.collate_fn is not train.collate_fn:
         with suppress(Exception):
             return TrainSample(
                 DataLoader(train.dataset, batch_sampler=groups, collate_fn=val.collate_fn)
@@ -145,7 +147,7 @@ def _sampler(sampler: Any) -> Any:
 
 
 def _row_sampler(loader: DataLoader[Any]) -> Any:
-    sampler = _sampler(loader.batch_sampler or loader.sampler)
+    sampler = _sampler(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     return _sampler(sampler.sampler) if type(sampler) is data.BatchSampler else sampler
 
 

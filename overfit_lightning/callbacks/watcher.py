@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from overfit_lightning.callbacks import ranks, run_length
-from overfit_lightning.callbacks.base import OverfitCallback
+from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like
+from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_metric
 from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
 from overfit_lightning.callbacks.tags import is_own_tag
@@ -27,21 +28,23 @@ class Reading:
         choice: The watched metric.
         values: Every scalar logged during it.
         check: The monitored one among them, against its running training value.
-        rows: The rows that this rank validated in the monitored loader.
+        rows: For each value, the rows of the monitored loader that it would be a sum over.
     """
 
     choice: MetricChoice
     values: dict[str, float]
     check: Check
-    rows: int
+    rows: dict[str, float]
 
 
 class Watcher(OverfitCallback):
     """Finds the monitored metric, and calls ``_on_check`` once for each real validation."""
 
-    _LIVE: ClassVar[tuple[str, ...]] = ("_stale",)
+    _LIVE: ClassVar[tuple[str, ...]] = (*OverfitCallback._LIVE, "_stale", "_sharers")
     # The logged values from before this validation; None unless a check is under way.
     _stale: dict[str, Tensor] | None
+    # The fit's first watcher reads each training step for all, which saves hook calls.
+    _sharers: list["Watcher"] | None
 
     def __init__(self, monitor: str | None, mode: Mode | None, verbose: bool) -> None:
         if monitor is not None and not (isinstance(monitor, str) and monitor):
@@ -56,12 +59,19 @@ class Watcher(OverfitCallback):
     def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
         """Called once the metric is known, before its first ``_on_check``."""
 
+    def _before_scoring(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Called on every rank as a check begins, with the weights that it scores in place."""
+
+    def _after_first_batch(self, pl_module: LightningModule) -> None:
+        """As ``_before_scoring``, but late enough for DDP to have shared its buffers."""
+
     def _is_watching(self) -> bool:
         return True
 
     def _is_idle(self, hook: str) -> bool:
         is_for_watching = getattr(type(self), hook) is getattr(Watcher, hook)
-        return super()._is_idle(hook) or (is_for_watching and not self._is_watching())
+        has_work = self._sharers if hook == "on_train_batch_end" else self._is_watching()
+        return super()._is_idle(hook) or (is_for_watching and not has_work)
 
     @abstractmethod
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None: ...
@@ -88,9 +98,14 @@ class Watcher(OverfitCallback):
         self._loss = BatchMean.from_dict(interval["loss"])
         self._twin = BatchMean.from_dict(interval["twin"])
 
+    def _join(self, trainer: Trainer) -> None:
+        watchers = [other for other in callbacks_like(trainer, Watcher) if other._is_watching()]
+        self._sharers = watchers if watchers[:1] == [self] else None
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_watching():
             return
+        ranks.require_process_group(trainer, type(self).__name__)
         if not trainer.enable_validation:
             raise ValueError(
                 f"{type(self).__name__} needs validation, and this fit has none. Give the module "
@@ -114,17 +129,19 @@ class Watcher(OverfitCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._trained = True
-        rows = rows_in(batch)
-        if (loss := returned_loss(outputs)) is not None:
-            # Lightning has divided it by this, even in a short last window.
-            self._loss.add(loss, rows, factor=trainer.accumulate_grad_batches)
-        elif (loss := _logged_in_this_step(trainer, "loss")) is not None:
-            self._loss.add(loss, rows)
-        if self._follows_twin and self.monitor:
-            twin = _logged_in_this_step(trainer, self.monitor)
-            if twin is not None:
-                self._twin.add(twin, rows)
+        rows, loss = rows_in(batch), returned_loss(outputs)
+        # Lightning has divided a returned loss by this, even in a short last window.
+        factor = trainer.accumulate_grad_batches
+        if loss is None:
+            loss, factor = _logged_in_this_step(trainer, "loss"), 1
+        for watcher in self._sharers or ():
+            watcher._trained = True
+            if loss is not None:
+                watcher._loss.add(loss, rows, factor)
+            if watcher._follows_twin and watcher.monitor:
+                twin = _logged_in_this_step(trainer, watcher.monitor)
+                if twin is not None:
+                    watcher._twin.add(twin, rows)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_watching():
@@ -133,6 +150,18 @@ class Watcher(OverfitCallback):
         if self._stage == "fit" and self._trained and not trainer.sanity_checking:
             self._stale = dict(trainer.callback_metrics)
             self._returned, self._val_rows = {}, {}
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        # Only batch hooks are sure to see averaged weights swapped in.
+        if self._at_first_batch:
+            self._before_scoring(trainer, pl_module)
 
     def on_validation_batch_end(
         self,
@@ -145,6 +174,8 @@ class Watcher(OverfitCallback):
     ) -> None:
         if self._stale is None:
             return
+        if self._at_first_batch:
+            self._after_first_batch(pl_module)
         rows = rows_in(batch)
         self._val_rows[dataloader_idx] = self._val_rows.get(dataloader_idx, 0) + rows
         if (loss := returned_loss(outputs)) is not None:
@@ -152,6 +183,12 @@ class Watcher(OverfitCallback):
                 self._returned[dataloader_idx] = BatchMean()
             # CUDA graphs write the next batch's loss into the same tensor.
             self._returned[dataloader_idx].add(loss.clone(), rows)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # This rank's share of a stream was empty, and the others are waiting for it.
+        if self._at_first_batch and trainer.world_size > 1:
+            self._before_scoring(trainer, pl_module)
+            self._after_first_batch(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_check(trainer, pl_module)
@@ -166,10 +203,13 @@ class Watcher(OverfitCallback):
         return names.split_loader(self._choice.key if self._choice else self.monitor or "")[1]
 
     def _end_check(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._stale is None:
-            return
-        stale, self._stale = self._stale, None
-        values, means = self._collect(trainer, stale)
+        if self._stale is not None:
+            with uninterrupted():
+                stale, self._stale = self._stale, None
+                self._read(trainer, pl_module, stale)
+
+    def _read(self, trainer: Trainer, pl_module: LightningModule, stale: dict[str, Tensor]) -> None:
+        values, means, rows = self._collect(trainer, stale)
         choice = self._choice or self._choose(trainer, values, means)
         if choice.returned_key and not choice.logs_returned and "returned" in means:
             values[choice.returned_key] = means["returned"]
@@ -185,13 +225,12 @@ class Watcher(OverfitCallback):
             train, values[choice.key], running, trainer.global_step, trainer.current_epoch
         )
         self._start_interval()
-        rows = self._val_rows.get(self._loader_index, 0)
         self._on_check(trainer, pl_module, Reading(choice, values, check, rows))
 
     def _collect(
         self, trainer: Trainer, stale: dict[str, Tensor]
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """What this validation logged, and the means kept here, each pooled over the ranks."""
+    ) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
+        """What validation logged, the means kept here and ``Reading.rows``, over all ranks."""
         # Lightning keeps old values for ever, but makes a new tensor whenever one is logged.
         logged = {
             key: float(scalar)
@@ -204,9 +243,11 @@ class Watcher(OverfitCallback):
         if returned := self._returned.get(self._loader_index):
             means |= {"returned": returned.mean(), "unweighted": returned.unweighted_mean()}
         reports = ranks.gather(trainer, (logged, means, self._val_rows.get(self._loader_index, 0)))
+        values = [(logged, rows) for logged, _, rows in reports]
         return (
-            _without_epoch_twins(ranks.pooled([(logged, rows) for logged, _, rows in reports])),
+            _without_epoch_twins(ranks.pooled(values)),
             ranks.pooled([(means, rows) for _, means, rows in reports]),
+            ranks.rows_behind(values),
         )
 
     def _choose(
@@ -229,8 +270,10 @@ class Watcher(OverfitCallback):
 
 
 def _logged_in_this_step(trainer: Trainer, like: str) -> Tensor | None:
-    # callback_metrics would also offer the mean of the epoch before.
-    logged = trainer._logger_connector.metrics["callback"]
+    # callback_metrics would also offer the mean of the epoch before, and Lightning's own
+    # summary of the step waits for the GPU to fetch the progress bar's values.
+    results: Any = trainer._results
+    logged = {x.meta.name: x._forward_cache for _, x in results.valid_items() if x.meta.on_step}
     twin = names.training_twin(like, logged)
     return None if twin is None else as_scalar(logged[twin])
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from overfit_lightning.callbacks import board, run_length
+from overfit_lightning.callbacks import board, run_length, shards
 from overfit_lightning.callbacks.base import StatelessCallback, refuse_sharding
 from overfit_lightning.callbacks.decay_exemption import biases_and_norms
 from overfit_lightning.callbacks.patterns import Patterns, Selection, listed, plain_name
@@ -40,7 +40,7 @@ class WeightPenalty(StatelessCallback):
         verbose: Print which parameters were found.
     """
 
-    _LIVE: ClassVar[tuple[str, ...]] = ("_penalised", "_hooks")
+    _LIVE: ClassVar[tuple[str, ...]] = (*StatelessCallback._LIVE, "_penalised", "_hooks")
     _penalised: dict[int, nn.Parameter] | None
     _hooks: dict[int, RemovableHandle] | None
 
@@ -115,6 +115,7 @@ class WeightPenalty(StatelessCallback):
         super()._release()
 
     def _choose(self, module: LightningModule) -> list[str]:
+        shards.reshard(module)
         named = {plain_name(name): weight for name, weight in module.named_parameters()}
         chosen = self.selection.choose(list(named), "parameter")
         spared = biases_and_norms(module) if self.spare_biases_and_norms else set()
@@ -182,7 +183,7 @@ class WeightPenalty(StatelessCallback):
 
     def _group_norms(self, weight: Tensor) -> Tensor:
         norms = torch.linalg.vector_norm(weight, dim=self._other_dims(weight), keepdim=True)
-        return norms.clamp_(min=torch.finfo(norms.dtype).tiny ** 0.5)
+        return norms.clamp(min=torch.finfo(norms.dtype).tiny ** 0.5)
 
 
 def _add_gradient(weight: Tensor, gradient: Tensor) -> None:
