@@ -169,6 +169,13 @@ def test_predict_may_give_several_rows_a_sample_and_ignored_labels():
     assert_tuned_for(tuner, *outputs_of(module), groups=[0] * 12 + [1] * 12)
 
 
+def test_features_taken_for_scores_are_pointed_out():
+    module = Net()
+    module.net[4] = torch.nn.Linear(16, 8)
+    with pytest.warns(ol.OverfitWarning, match="5 of the module's 8 outputs"):
+        fit(module, ol.ThresholdTuner(), max_epochs=1)
+
+
 @pytest.mark.parametrize(
     ("predict", "message"),
     [

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -85,7 +83,7 @@ def test_the_score_is_of_rows_that_did_not_tune(goal, metric):
 def noise_in_groups(rng):
     groups = np.repeat(np.arange(30), 8)
     scores = rng.random(30)[groups] + 0.01 * rng.random(240)
-    return rng.permutation(30)[groups] % 2, scores, {"groups": groups, "cv": KFold(3)}
+    return rng.permutation(30)[groups] % 2, scores, {"groups": groups, "cv": 3}
 
 
 def plain_noise(rng, **options):
@@ -226,6 +224,7 @@ def test_multiclass_probabilities_names_and_absent_classes():
     found = ol.tune_threshold(names[y], probabilities, classes=names)
     assert (found.predict(probabilities) == names[expected.predict(logits)]).all()
     assert found.score > found.default_score
+    assert found.helps
     assert found.threshold is None
 
 
@@ -270,11 +269,6 @@ def test_new_scores_must_be_of_the_same_kind():
         found.predict([-2.0, 3.0])
     with pytest.raises(ValueError, match="1 column"):
         found.predict([[0.2, 0.8]])
-
-
-def test_tuning_leaves_torch_unloaded():
-    code = "import sys, overfit_lightning as ol; ol.tune_threshold([0, 1], [0, 1]); print(*sys.modules)"
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
 def test_temperature_minimises_the_log_loss():

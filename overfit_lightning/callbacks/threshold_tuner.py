@@ -1,7 +1,6 @@
 """The callback that tunes a threshold and a temperature for the weights that are kept."""
 
-from functools import partial, wraps
-from itertools import islice
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from overfit_lightning.callbacks import ranks
 from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like, callbacks_of, is_a
 from overfit_lightning.callbacks.batch_editor import Key
-from overfit_lightning.callbacks.clean_pass import CleanPass
 from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
 from overfit_lightning.callbacks.isolation import NotIsolatedError
 from overfit_lightning.callbacks.tuning import Tuning
@@ -151,7 +149,8 @@ class ThresholdTuner(OverfitCallback):
 
     def _reset(self) -> None:
         self._latest = self._best = Tuning.missing()
-        self._model_holds_best = self._was_fitted = self._has_tuned = self._saw_logits = False
+        self._model_holds_best = self._saw_logits = False
+        self._was_fitted = self._has_tuned = self._has_finished = False
 
     def _save(self) -> dict[str, Any]:
         return {
@@ -172,7 +171,7 @@ class ThresholdTuner(OverfitCallback):
         if stage == "validate":
             ranks.return_to_parent(trainer, self._address, self._results)
         # No hook reaches a weights-only checkpoint. This stays, for those saved after the fit.
-        vars(trainer.strategy)["save_checkpoint"] = partial(_save_with_results, trainer)
+        vars(trainer.strategy)["save_checkpoint"] = partial(_save_with_results, trainer.strategy)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -193,8 +192,8 @@ class ThresholdTuner(OverfitCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stage == "fit" or not self._was_fitted or self.result is None:
-            self._loader(trainer)
-            self._outputs = ValidationOutputs(self._predict, self._keys)
+            self._outputs = self._new_outputs()
+            self._outputs.loader(trainer)
 
     def on_validation_batch_start(
         self,
@@ -206,7 +205,7 @@ class ThresholdTuner(OverfitCallback):
     ) -> None:
         if self._outputs is not None and dataloader_idx == self.dataloader_idx:
             # Other callbacks run the module in the batch hooks too, as on training rows.
-            count = trainer._evaluation_loop.batch_progress.total
+            count: Any = trainer._evaluation_loop.batch_progress.total
             in_step = (count.started + 1, count.processed)
             self._outputs.listen(pl_module, lambda: (count.started, count.processed) == in_step)
 
@@ -242,9 +241,12 @@ class ThresholdTuner(OverfitCallback):
         for averager in averagers:  # they hand over their average here, perhaps after this hook
             averager.on_train_end(trainer, pl_module)
         try:
-            self._validate_once_more(trainer, pl_module)
+            self._outputs = self._new_outputs()
+            self._outputs.validate(trainer, pl_module)
         except NotIsolatedError as error:
             self._latest = Tuning.missing(f"The last weights could not be validated: {error}.")
+        else:
+            self._conclude(trainer)
 
     def _on_best_weights(self, restored: bool) -> None:
         if restored:
@@ -254,11 +256,12 @@ class ThresholdTuner(OverfitCallback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Only now has the stopper surely restored its weights.
-        if stage == "fit":
+        if stage == "fit" and self._has_finished:
             self._report(trainer)
         super().teardown(trainer, pl_module, stage)
 
     def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_finished = True
         self._forget_if_trained_since(trainer.global_step)
 
     def _release(self) -> None:
@@ -270,23 +273,12 @@ class ThresholdTuner(OverfitCallback):
         if self._latest.step not in (step, None):
             self._latest = Tuning.missing()
 
-    def _loader(self, trainer: Trainer) -> Any:
-        loop = (
-            trainer.fit_loop.epoch_loop.val_loop if self._stage == "fit" else trainer.validate_loop
-        )
-        if loop._combined_loader is None:  # the fit ended before its first validation
-            loop.setup_data()
-        loaders = loop._combined_loader.flattened if loop._combined_loader else []
-        if self.dataloader_idx >= len(loaders):
-            raise ValueError(
-                f"`dataloader_idx` is {self.dataloader_idx}, and there are {len(loaders)} "
-                "validation loaders."
-            )
-        return loaders[self.dataloader_idx]
+    def _new_outputs(self) -> ValidationOutputs:
+        return ValidationOutputs(self.dataloader_idx, self._predict, self._keys)
 
     def _conclude(self, trainer: Trainer) -> None:
         assert self._outputs is not None
-        if (rows := self._outputs.gather(trainer, self._loader(trainer))) is None:
+        if (rows := self._outputs.gather(trainer)) is None:
             return
         # A hesitant model's logits can all lie between 0 and 1, but seldom at every validation.
         self._saw_logits |= bool(((rows["y_score"] < 0) | (rows["y_score"] > 1)).any())
@@ -296,32 +288,6 @@ class ThresholdTuner(OverfitCallback):
         self._model_holds_best = False
         # Later ones are tuned only if asked for. The first shows whether the settings fit.
         self._has_tuned = self._has_tuned or self._latest.result is not None
-
-    def _validate_once_more(self, trainer: Trainer, module: LightningModule) -> None:
-        outputs = self._outputs = ValidationOutputs(self._predict, self._keys)
-        step = module.validation_step
-
-        @wraps(step)
-        def overheard_step(batch: Any, *position: Any) -> Any:
-            outputs.listen(module, lambda: True)
-            returned = step(batch, *position)
-            outputs.add(trainer, module, batch, returned)
-            return returned
-
-        def prepare(_: LightningModule) -> None:
-            vars(module.eval())["validation_step"] = overheard_step
-
-        stage, trainer.validating = trainer.state.stage, True
-        try:
-            with torch.no_grad():
-                loader, limit = self._loader(trainer), trainer.limit_val_batches
-                if isinstance(limit, int) or limit < 1:
-                    count = trainer.fit_loop.epoch_loop.val_loop.max_batches[self.dataloader_idx]
-                    loader = list(islice(loader, int(count)))
-                CleanPass(loader).run(trainer, module, self.dataloader_idx, before=prepare)
-        finally:
-            trainer.state.stage = stage
-        self._conclude(trainer)
 
     def _report(self, trainer: Trainer) -> None:
         if self.result is not None:
@@ -338,11 +304,12 @@ class ThresholdTuner(OverfitCallback):
 
 
 def _save_with_results(
-    trainer: Trainer, checkpoint: dict[str, Any], *args: Any, **options: Any
+    strategy: Any, checkpoint: dict[str, Any], *args: Any, **options: Any
 ) -> None:
+    trainer = strategy.lightning_module.trainer
     # Lightning's averaging leaves the raw weights in such a file, and those were not validated.
     is_raw = any(getattr(x, "_average_model", None) is not None for x in callbacks_of(trainer))
     if "callbacks" not in checkpoint and not is_raw:
         tuners = callbacks_like(trainer, ThresholdTuner)
         checkpoint["callbacks"] = {tuner.state_key: tuner.state_dict() for tuner in tuners}
-    type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **options)
+    type(strategy).save_checkpoint(strategy, checkpoint, *args, **options)

@@ -1,6 +1,8 @@
 """Collects a classifier's outputs and labels while its own ``validation_step`` runs."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from overfit_lightning.callbacks import ranks
 from overfit_lightning.callbacks.batch_editor import Key, guess_key, items_of
+from overfit_lightning.callbacks.clean_pass import CleanPass
 from overfit_lightning.callbacks.isolation import private_randomness
 from overfit_lightning.callbacks.step_values import rows_in
 from overfit_lightning.scoring.arrays import as_array
@@ -37,8 +40,8 @@ class ValidationOutputs:
     keeps whatever the step did to the inputs.
     """
 
-    def __init__(self, predict: Predict | None, keys: dict[str, Key]) -> None:
-        self._predict, self._keys = predict, keys
+    def __init__(self, loader_index: int, predict: Predict | None, keys: dict[str, Key]) -> None:
+        self._loader_index, self._predict, self._keys = loader_index, predict, keys
         self._batches: list[Columns] = []
         self._heard: list[Tensor | None] = []
         self._hook: RemovableHandle | None = None
@@ -78,19 +81,59 @@ class ValidationOutputs:
             {name: np.array(as_array(x), ndmin=1) for name, x in columns.items()}, batch, trainer
         )
 
-    def gather(self, trainer: Trainer, loader: Any) -> Columns | None:
+    def validate(self, trainer: Trainer, module: LightningModule) -> None:
+        """Make a pass outside Lightning's loop, which leaves no trace on the module or the logs."""
+        step = module.validation_step
+
+        @wraps(step)
+        def overheard_step(batch: Any, *position: Any) -> Any:
+            self.listen(module, lambda: True)
+            returned = step(batch, *position)
+            self.add(trainer, module, batch, returned)
+            return returned
+
+        def prepare(_: LightningModule) -> None:
+            vars(module.eval())["validation_step"] = overheard_step
+
+        stage, trainer.validating = trainer.state.stage, True
+        try:
+            loader, limit = self.loader(trainer), trainer.limit_val_batches
+            if isinstance(limit, int) or limit < 1:
+                count = trainer._evaluation_loop.max_batches[self._loader_index]
+                with private_randomness(trainer.strategy.root_device):
+                    loader = list(islice(loader, int(count)))
+            with torch.no_grad():
+                CleanPass(loader).run(trainer, module, self._loader_index, before=prepare)
+        finally:
+            trainer.state.stage = stage
+
+    def loader(self, trainer: Trainer) -> Any:
+        loop = trainer._evaluation_loop
+        if loop._combined_loader is None:  # the fit ended before its first validation
+            loop.setup_data()
+        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else []
+        if self._loader_index >= len(loaders):
+            raise ValueError(
+                f"`dataloader_idx` is {self._loader_index}, and there are {len(loaders)} "
+                "validation loaders."
+            )
+        return loaders[self._loader_index]
+
+    def gather(self, trainer: Trainer) -> Columns | None:
         """The rows of all ranks, each once. All ranks must call this together."""
         shares = [_joined(share) for share in ranks.gather(trainer, self._batches) if share]
         if not shares:
             return None
-        columns, sampler = _joined(shares), getattr(loader, "sampler", None)
+        columns, sampler = _joined(shares), getattr(self.loader(trainer), "sampler", None)
         lengths = {len(share["y_score"]) for share in shares}
         if isinstance(sampler, DistributedSampler) and lengths == {len(sampler)}:
             # It deals the rows in turn, and repeats some to give every rank as many.
             order = np.arange(len(columns["y_score"])).reshape(len(shares), -1).T.ravel()
             order = order[: len(sampler.dataset)]  # type: ignore[arg-type]
             columns = {name: values[order] for name, values in columns.items()}
-        labelled = (columns["y_true"] != _IGNORE_INDEX).reshape(len(columns["y_true"]), -1).any(1)
+        if ((batches := columns.pop("batch")) >= 0).any():
+            columns.setdefault("groups", batches)
+        labelled = np.column_stack([columns["y_true"] != _IGNORE_INDEX]).any(1)
         return {name: values[labelled] for name, values in columns.items()}
 
     def _keep(self, columns: Columns, batch: Any, trainer: Trainer) -> None:
@@ -106,10 +149,9 @@ class ValidationOutputs:
                 f"ThresholdTuner keeps at most {MAX_SCORES:,} scores of a validation. Have "
                 "predict= return a sample of each batch's rows."
             )
-        if len(scores) > rows_in(batch) and "groups" not in columns:
-            # Pixels of one image, or tokens of one text, must stay on one side of a fold.
-            number = len(self._batches) * trainer.world_size + trainer.global_rank
-            columns["groups"] = np.full(len(scores), number)
+        # Pixels of one image, or tokens of one text, must stay on one side of a fold.
+        number = len(self._batches) * trainer.world_size + trainer.global_rank
+        columns["batch"] = np.full(len(scores), number if len(scores) > rows_in(batch) else -1)
         self._batches.append(columns)
 
 
@@ -132,7 +174,12 @@ def _forward(module: LightningModule, batch: Any) -> Tensor:
     items, network = items_of(batch), _network_of(module)
     if network is None or (key := guess_key(items)) is None:
         raise ValueError(f"ThresholdTuner cannot tell how to run this module on a batch. {_ADVICE}")
-    if (scores := _scores_in(output := network(items[key]))) is None:
+    try:
+        output = network(items[key])
+    except Exception as error:
+        error.add_note(f"ThresholdTuner ran the module on item {key!r} of a batch. {_ADVICE}")
+        raise
+    if (scores := _scores_in(output)) is None:
         raise ValueError(
             f"ThresholdTuner finds no scores in the {type(output).__name__} that the module "
             f"returns. {_ADVICE}"

@@ -19,6 +19,8 @@ def plot_threshold(result: "ThresholdResult") -> Figure:
     figure, axes = _chart(f"Threshold {result.threshold:.4g}", "threshold", result.metric)
     thresholds, default = result.curve["threshold"], result.layout.default_threshold
     axes.plot(thresholds, result.curve["score"], color=_IN_SAMPLE, label="on the tuning rows")
+    for held in result.curve.keys() & {"precision", "recall"}:
+        axes.plot(thresholds, result.curve[held], "--", color="#009e73", label=f"their {held}")
     label = f"untuned: {result.default_score:.3g}"
     axes.plot(default, result.default_score, "s", color=_UNTUNED, label=label)
     low, high = result.interval

@@ -72,10 +72,19 @@ class Objective:
     def bounds(self) -> tuple[float, float]:
         return (self.costs.min(), self.costs.max()) if self.metric == "cost" else (0.0, 1.0)
 
+    @property
+    def constraint(self) -> str | None:
+        """The measure that is held at a least value, if one is."""
+        return {"recall": "precision", "precision": "recall"}.get(self.metric)
+
+    @property
+    def is_per_row(self) -> bool:
+        return self.metric in ("accuracy", "cost")
+
     def require_classes(self, count: int) -> None:
         if self.costs is not None and len(self.costs) != count:
             raise ValueError(f"`costs` must be {count} by {count}, got shape {self.costs.shape}.")
-        if self.exclusive and self.metric in ("recall", "precision"):
+        if self.exclusive and self.constraint:
             raise ValueError(
                 "A least precision or recall applies to a yes-or-no decision. Tune one class "
                 "against the rest, as in tune_threshold(y == 3, scores[:, 3], ...)."
@@ -99,8 +108,7 @@ class Objective:
 
     def weights(self, counts: Counts) -> Floats:
         """Each class's share in the overall score. One without cases has none."""
-        per_row = self.exclusive and self.metric in ("accuracy", "cost")
-        weights = counts.cases if per_row else counts.cases > 0
+        weights = counts.cases if self.exclusive and self.is_per_row else counts.cases > 0
         return ratio(weights, weights.sum(-1, keepdims=True))
 
     def overall(self, counts: Counts) -> Floats:

@@ -69,7 +69,7 @@ def best_offsets(labels: Integers, scores: Floats, objective: Objective) -> Floa
     """What to add to each class's score before taking the highest.
 
     Each class in turn gets its best offset given the others, until none can gain. That may be a
-    local optimum, so it starts from the better of no offsets and those that undo the classes' sizes.
+    local optimum, so it starts from the better of no offsets and those that balance the classes.
     """
     classes = scores.shape[1]
     cases = np.bincount(labels, minlength=classes)

@@ -1,6 +1,7 @@
 """Temperature scaling: one number that makes a classifier as sure as it is right."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -68,8 +69,8 @@ class TemperatureResult:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        rebuilt = {"layout": ScoreLayout(**values["layout"]), "interval": tuple(values["interval"])}
-        return cls(**values | rebuilt)
+        layout, interval = ScoreLayout(**values["layout"]), tuple(values["interval"])
+        return cls(**values | {"layout": layout, "interval": interval})
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -108,11 +109,12 @@ def fit_temperature(
     excess = (
         logits - np.take_along_axis(logits, targets, 1) if exclusive else logits * (1 - 2 * targets)
     )
-    rarest_label = targets.sum(0).argmin()
-    rows, scaled = [], []
+    rarest_label = np.where(targets.any(0), targets.sum(0), np.inf).argmin()
+    temperature, rows, scaled = _best_temperature(excess, exclusive), [], []
     for tuning, scoring in cross_fit.folds(targets[:, rarest_label]):
         rows.append(np.flatnonzero(scoring))
-        scaled.append(np.full(len(rows[-1]), _best_temperature(excess[tuning], exclusive)))
+        without = _best_temperature(excess[tuning], exclusive, start=temperature)
+        scaled.append(np.full(len(rows[-1]), without))
     scored, temperatures = np.concatenate(rows), np.concatenate(scaled)[:, None]
     losses = _losses(excess[scored] / temperatures, targets[scored], exclusive)
     counts, sums = (np.bincount(cross_fit.blocks[scored], x) for x in (None, losses))
@@ -122,7 +124,7 @@ def fit_temperature(
     before = _bins("before", logits[scored], targets[scored], exclusive)
     after = _bins("after", logits[scored] / temperatures, targets[scored], exclusive)
     return TemperatureResult(
-        temperature=_best_temperature(excess, exclusive),
+        temperature=temperature,
         score=score,
         interval=(max(score - margin, 0.0), score + margin),
         default_score=float(_losses(excess[scored], targets[scored], exclusive).mean()),
@@ -138,20 +140,28 @@ def _logits(scores: Floats, layout: ScoreLayout) -> Floats:
     return log_of(scores) - log_of(1 - scores)
 
 
-def _best_temperature(excess: Floats, exclusive: bool) -> float:
-    def slope(log_temperature: float) -> float:
-        """Of the loss against the inverse temperature, in which it is convex."""
-        scaled = excess / np.exp(log_temperature)
-        return float(np.vdot(softmax(scaled, 1) if exclusive else expit(scaled), excess))
-
-    limit = np.log(_MAX_TEMPERATURE)
+def _best_temperature(excess: Floats, exclusive: bool, start: float = 1.0) -> float:
     if excess.max() <= 0:
         return 1.0
-    if slope(limit) >= 0:
-        return _MAX_TEMPERATURE
-    if slope(-limit) <= 0:
-        return 1 / _MAX_TEMPERATURE
-    return float(np.exp(brentq(slope, -limit, limit, xtol=1e-6)))
+    below_top = excess - excess.max(1, keepdims=True) if exclusive else excess
+
+    @cache
+    def slope(log_temperature: float) -> float:
+        """Of the loss against the inverse temperature, in which it is convex."""
+        scaled = below_top * np.exp(-log_temperature)
+        if not exclusive:
+            return float(np.vdot(expit(scaled), excess))
+        weights = np.exp(scaled, out=scaled)
+        return float((np.einsum("ij,ij->i", weights, excess) / np.einsum("ij->i", weights)).sum())
+
+    # Walk downhill in growing steps to the first change of sign. A fold starts close to it.
+    limit, near = np.log(_MAX_TEMPERATURE), np.log(start)
+    step = np.copysign(0.05, slope(near))
+    while (far := np.clip(near + step, -limit, limit)) != near:
+        if slope(far) * slope(near) <= 0:
+            return float(np.exp(brentq(slope, near, far, xtol=1e-6)))
+        near, step = far, 4 * step
+    return float(np.exp(near))
 
 
 def _losses(excess: Floats, targets: Integers, exclusive: bool) -> Floats:

@@ -23,9 +23,11 @@ class ThresholdResult:
         interval: Its interval, at the level ``confidence``.
         tuned_score: The score on the rows that tuned the threshold, which flatters it.
         default_score: The score without tuning, on the same rows as ``score``.
+        helps: Whether ``score`` is the better of the two. ``None`` under a least precision or
+            recall, which the untuned rule may not keep.
         chance: What the cross-fitted decisions would score if the labels were shuffled.
         by_class: The columns of :attr:`table`.
-        curve: In a binary task, the ``score`` on all rows at a sample of each ``threshold``.
+        curve: In a binary task, the ``score`` on all rows at a sample of thresholds.
     """
 
     metric: str
@@ -33,6 +35,7 @@ class ThresholdResult:
     interval: tuple[float, float]
     tuned_score: float
     default_score: float
+    helps: bool | None
     chance: float
     confidence: float
     layout: ScoreLayout = field(repr=False)
@@ -82,8 +85,8 @@ class ThresholdResult:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         fields = {key: x for key, x in values.items() if key not in ("threshold", "offsets")}
-        rebuilt = {"layout": ScoreLayout(**values["layout"]), "interval": tuple(values["interval"])}
-        return cls(**fields | rebuilt)
+        layout, interval = ScoreLayout(**values["layout"]), tuple(values["interval"])
+        return cls(**fields | {"layout": layout, "interval": interval})
 
     def __str__(self) -> str:
         layout, (low, high) = self.layout, self.interval
@@ -94,10 +97,11 @@ class ThresholdResult:
             rule = f"Threshold {self.threshold:.4g} for class {layout.tuned_classes[0]!r}"
             precision, recall = self.by_class["precision"][0], self.by_class["recall"][0]
             details = f", with precision {precision:.3f} and recall {recall:.3f}"
+        verdict = "\nTuning did not help here." if self.helps is False else ""
         return (
             f"{rule}, on {layout.kind}.\n"
             f"Cross-fitted {self.metric}: {self.score:.4g} ({100 * self.confidence:g}% interval "
             f"{low:.4g} to {high:.4g}){details}.\n"
             f"Untuned {self.default_score:.4g}; chance {self.chance:.4g}; on the rows that tuned "
-            f"it {self.tuned_score:.4g}."
+            f"it {self.tuned_score:.4g}.{verdict}"
         )

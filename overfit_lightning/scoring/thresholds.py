@@ -173,8 +173,28 @@ def _curve(
     quantiles = cases[np.linspace(0, len(cases) - 1, _CURVE_POINTS).astype(int)]
     thresholds = np.unique([*even, *quantiles, *chosen[np.isfinite(chosen)]])
     hits, flagged = (len(x) - np.searchsorted(x, thresholds) for x in (cases, everything))
-    values = objective.by_class(Counts(hits, flagged, len(cases), len(scores)))
-    return {"threshold": thresholds.tolist(), "score": values.tolist()}
+    counts = Counts(hits, flagged, len(cases), len(scores))
+    curve = {"threshold": thresholds, "score": objective.by_class(counts)}
+    if objective.constraint:
+        curve[objective.constraint] = getattr(counts, objective.constraint)
+    return {name: values.tolist() for name, values in curve.items()}
+
+
+def _interval(
+    tuned: _Tuned, score: float, optimism: float, objective: Objective, cross_fit: CrossFit
+) -> tuple[float, float]:
+    everything = Counts(*tuned.in_sample.sum(1))
+    blocks = tuned.cross_fitted[:, Counts(*tuned.cross_fitted).rows.any(1)]
+    left_out = objective.overall(Counts(*(blocks.sum(1, keepdims=True) - blocks)))
+    rarest = np.minimum(everything.cases, everything.rows - everything.cases)[everything.cases > 0]
+    rows = min(Counts(*blocks).rows[:, 0].sum(), everything.rows[0])
+    low, high = cross_fit.bounded_interval(score, left_out, objective.bounds, rows, rarest.min())
+    if not objective.is_per_row:
+        return low, high
+    # Stratified folds share this sample's class counts, and these metrics gain by leaning on
+    # them. That gain is part of the optimism, so the worse end of the interval allows for it.
+    least, most = map(float, objective.bounds)
+    return max(low - max(optimism, 0), least), min(high - min(optimism, 0), most)
 
 
 def _result(
@@ -188,11 +208,9 @@ def _result(
     in_sample, held_out, untuned = (Counts(*blocks.sum(1)) for blocks in tuned[1:])
     if not (present := held_out.cases > 0).any():
         raise CannotTuneError("The rows that the folds score have no positive case.")
-    score = float(objective.overall(held_out))
-    blocks = tuned.cross_fitted[:, Counts(*tuned.cross_fitted).rows.any(1)]
-    left_out = objective.overall(Counts(*(blocks.sum(1, keepdims=True) - blocks)))
-    rarest = np.minimum(in_sample.cases, in_sample.rows - in_sample.cases)[present].min()
-    rows = min(held_out.rows[0], in_sample.rows[0])
+    score, tuned_score, default_score = (
+        float(objective.overall(counts)) for counts in (held_out, in_sample, untuned)
+    )
     scores = {
         "precision": held_out.precision,
         "recall": held_out.recall,
@@ -202,9 +220,10 @@ def _result(
     return ThresholdResult(
         metric=objective.name,
         score=score,
-        interval=cross_fit.bounded_interval(score, left_out, objective.bounds, rows, rarest),
-        tuned_score=float(objective.overall(in_sample)),
-        default_score=float(objective.overall(untuned)),
+        interval=_interval(tuned, score, tuned_score - score, objective, cross_fit),
+        tuned_score=tuned_score,
+        default_score=default_score,
+        helps=None if objective.constraint else objective.sign * (score - default_score) > 0,
         chance=objective.chance(held_out),
         confidence=float(confidence),
         layout=layout,

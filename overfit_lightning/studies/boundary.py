@@ -91,6 +91,7 @@ def plot_decision_boundary(
 
 def _outputs(model: Any, grid: Floats, like: Any) -> NDArray[Any]:
     """What the model says of each point, as rows by outputs."""
+    outputs: Any
     if isinstance(model, torch.nn.Module):
         outputs = _run_module(model, grid)
     elif hasattr(model, "predict"):
@@ -200,7 +201,7 @@ def _draw_values(
     # The data's own scale, so that panels of different models can be compared.
     scale = Normalize(truth.min(), truth.max())
     surface = ax.pcolormesh(*mesh, values.reshape(mesh[0].shape), norm=scale, rasterized=True)
-    ax.scatter(*points.T, c=truth, norm=scale, **_dot_style(points))
+    ax.scatter(points[:, 0], points[:, 1], c=truth, norm=scale, **_dot_style(points))
     if legend:
         ax.figure.colorbar(surface, ax=ax)
 
