@@ -27,10 +27,14 @@ if TYPE_CHECKING:
     from overfit_lightning.scoring.threshold_result import ThresholdResult
     from overfit_lightning.scoring.thresholds import tune_threshold
     from overfit_lightning.studies.boundary import plot_decision_boundary
+    from overfit_lightning.studies.cross_validation import CrossValidation, cross_validate
+    from overfit_lightning.studies.search_result import Search
+    from overfit_lightning.studies.searching import search
 
 __all__ = [
     "Augment",
     "AutoRegularizer",
+    "CrossValidation",
     "Diagnosis",
     "DivergenceEarlyStopping",
     "DropoutScheduler",
@@ -39,6 +43,7 @@ __all__ = [
     "InputNoise",
     "Mixup",
     "OverfitWarning",
+    "Search",
     "TemperatureResult",
     "ThresholdResult",
     "ThresholdTuner",
@@ -46,6 +51,7 @@ __all__ = [
     "WeightAverager",
     "WeightDecayScheduler",
     "WeightPenalty",
+    "cross_validate",
     "diagnose",
     "fit_temperature",
     "guard",
@@ -56,11 +62,16 @@ __all__ = [
     "replay",
     "rules",
     "schedules",
+    "search",
     "tune_threshold",
 ]
 
 # These take seconds to import, which work on recorded curves should not pay.
 _LAZY = {
+    "CrossValidation": "studies.cross_validation",
+    "cross_validate": "studies.cross_validation",
+    "Search": "studies.search_result",
+    "search": "studies.searching",
     "Augment": "callbacks.augment",
     "AutoRegularizer": "callbacks.auto_regularizer",
     "InputNoise": "callbacks.augment",

@@ -1,0 +1,271 @@
+"""The user's data in one form, whether it came as arrays, a dataset or a factory."""
+
+from collections.abc import Callable, Mapping, Sized
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from overfit_lightning.callbacks.base import is_a
+from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.scoring import arrays
+
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+# More whole numbers than this, stored as floats, are taken for a quantity.
+_MOST_FLOAT_CLASSES = 20
+# Longer targets, such as masks, are not worth holding for every row.
+_LONGEST_LABEL = 1024
+
+
+class Data:
+    """Rows that jobs can name by number.
+
+    Attributes:
+        factory: Builds a data module from training rows and validation rows, if one was given.
+        names: The names of the input columns, if they have any.
+    """
+
+    def __init__(
+        self, source: Any, view: Any = None, labels: Any = None, like: "Data | None" = None
+    ) -> None:
+        self._like, self._given_labels = like, labels
+        self._pair: tuple[Any, np.ndarray] | None = None
+        self._dataset: Any = None
+        self.factory: Callable[..., Any] | None = None
+        self.names: list[str] | None = None
+        if _is_pair(source):
+            inputs, targets = source
+            inputs = np.asarray(inputs) if isinstance(inputs, list) else inputs
+            self._pair, self.count = (inputs, as_array(targets)), inputs.shape[0]
+            _require_length("y", self._pair[1], self.count)
+            _require_complete("y", self._pair[1])
+            if isinstance(inputs, pd.DataFrame):
+                self.names = list(map(str, inputs.columns))
+        elif _is_map_style(source):
+            self._dataset, self.count = _unwrapped(source), len(source)
+        elif callable(source):
+            if labels is None:
+                raise ValueError(
+                    "A data module factory needs `labels=`, one for each row, to count and "
+                    "stratify the rows. Zeros will do if there are none."
+                )
+            self.factory, self.count = source, len(labels)
+        else:
+            raise TypeError(_explain_refusal(source))
+        if not self.count:
+            raise ValueError("The dataset has no rows.")
+        self.view = None if view is None else Data(view, like=self)
+        if self.view is not None:
+            _require_length("score_dataset", range(self.view.count), self.count)
+
+    @cached_property
+    def targets(self) -> np.ndarray | None:
+        """Each row's target as the user wrote it, if rows have one of a modest size."""
+        if self._given_labels is not None:
+            _require_length("labels", labels := as_array(self._given_labels), self.count)
+            _require_complete("labels", labels)
+            return labels
+        if self._pair is not None:
+            return self._pair[1]
+        if self.view is not None:
+            return self.view.targets
+        if is_tensors(self._dataset):
+            return as_array(self._dataset.tensors[1]) if len(self._dataset.tensors) > 1 else None
+        with private_randomness(torch.device("cpu")):
+            return _read_targets(self._dataset)
+
+    @cached_property
+    def classes(self) -> np.ndarray | None:
+        """The distinct labels in order, if the targets could be class labels."""
+        if self._like is not None:
+            return self._like.classes
+        if self.targets is None or self.targets.size != self.count:
+            return None
+        classes = np.unique(self.targets)
+        is_float = classes.dtype.kind == "f"
+        if is_float and (len(classes) > _MOST_FLOAT_CLASSES or (classes % 1).any()):
+            return None
+        return classes
+
+    @property
+    def strata(self) -> np.ndarray | None:
+        if self.classes is None or self.targets is None:
+            return None
+        return np.searchsorted(self.classes, self.targets.ravel())
+
+    @property
+    def network_targets(self) -> np.ndarray | None:
+        """The targets as a network gets them: text labels become their place in ``classes``."""
+        targets = self.targets if self._pair is None else self._pair[1]
+        if targets is None or targets.dtype.kind in "iuf":
+            return targets
+        if targets.dtype.kind == "b":
+            return targets.astype(np.int64)
+        known = np.unique(targets) if self.classes is None else self.classes
+        if not (is_known := np.isin(targets, known)).all():
+            raise ValueError(f"The label {targets[~is_known][0]!r} is not in the training data.")
+        return np.searchsorted(known, targets)
+
+    @cached_property
+    def arrays(self) -> tuple[Any, np.ndarray]:
+        """Inputs and targets for an estimator."""
+        if self._pair is not None:
+            inputs, targets = self._pair
+            inputs = inputs.tocsr() if sparse.issparse(inputs) else inputs
+        elif self.factory is None and self.targets is not None:
+            inputs = next(iter(DataLoader(self._dataset, self.count, generator=torch.Generator())))
+            inputs, targets = inputs[0], self.targets
+        else:
+            raise TypeError("This needs the data as (X, y), or as a dataset of such pairs.")
+        if isinstance(inputs, Tensor) or getattr(inputs, "ndim", 2) > 2:
+            inputs = as_array(inputs).reshape(self.count, -1)
+        return inputs, targets
+
+    def prepare_for(self, model: nn.Module, dtype: torch.dtype) -> None:
+        """Turn arrays into tensors that this network can take, once for all jobs."""
+        if self.view is not None:
+            self.view.prepare_for(model, dtype)
+        if self._dataset is not None or self._pair is None:
+            return
+        inputs = self._pair[0]
+        if not isinstance(inputs, Tensor):
+            inputs = torch.from_numpy(np.require(_numbers(inputs), requirements=["C", "W"]))
+            takes_indices = any(is_a(x, "Embedding", "EmbeddingBag") for x in model.modules())
+            inputs = inputs if takes_indices else inputs.to(dtype)
+        if inputs.is_floating_point():
+            inputs = inputs.to(dtype)
+            self._require_finite(inputs)
+        self._dataset = TensorDataset(inputs, as_targets(self.network_targets, dtype))
+
+    @property
+    def source(self) -> Any:
+        """The pair or the dataset, as it was given."""
+        return self._dataset if self._pair is None else self._pair
+
+    def dataset(self, *, for_training: bool) -> Any:
+        is_plain = for_training or self.view is None
+        return self._dataset if is_plain else self.view._dataset  # type: ignore[union-attr]
+
+    def _require_finite(self, inputs: Tensor) -> None:
+        # The sum is a quick test that needs no second copy of the data.
+        if inputs.sum().isfinite() or not len(bad := (~inputs.isfinite()).nonzero()):
+            return
+        row, *place = bad[0].tolist()
+        column = repr(self.names[place[0]]) if self.names else ", ".join(map(str, place))
+        raise ValueError(
+            f"X is missing or infinite in row {row}, column {column}. Fill such values in, or, "
+            "if the network handles them, pass a TensorDataset."
+        )
+
+
+def is_tensors(dataset: Any) -> bool:
+    """A subclass may transform its rows, so it does not count."""
+    return type(dataset) is TensorDataset
+
+
+def as_array(values: Any) -> np.ndarray:
+    """A frame's lone column is flattened, and objects become numbers or text."""
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    array = arrays.as_array(values)
+    if array.dtype == object and not pd.isna(array).any():
+        return np.array(array.tolist())
+    return array
+
+
+def as_targets(values: Any, dtype: torch.dtype) -> Tensor:
+    values = np.array(values, order="C")
+    return torch.from_numpy(values).to(dtype if values.dtype.kind == "f" else torch.int64)
+
+
+def split_item(item: Any) -> tuple[Any, Any]:
+    """The inputs and the target, or ``None``, of a row or a batch."""
+    if isinstance(item, Mapping):
+        key = next((key for key in LABEL_KEYS if key in item), None)
+        return {name: value for name, value in item.items() if name != key}, item.get(key)
+    if isinstance(item, list | tuple):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _is_pair(source: Any) -> bool:
+    if not (isinstance(source, tuple | list) and len(source) == 2):
+        return False
+    return all(hasattr(part, "shape") or isinstance(part, list) for part in source)
+
+
+def _is_map_style(source: Any) -> bool:
+    is_other = isinstance(source, IterableDataset | str | Mapping) or hasattr(source, "dtype")
+    is_other |= isinstance(source, pd.DataFrame)
+    return isinstance(source, Sized) and hasattr(source, "__getitem__") and not is_other
+
+
+def _explain_refusal(source: Any) -> str:
+    advice = ""
+    if isinstance(source, DataLoader):
+        advice = " Pass its .dataset, with `batch_size=` and `loader=` for its options."
+    elif is_a(source, "LightningDataModule"):
+        advice = " Its splits are fixed, so pass a function of (train_rows, val_rows) instead."
+    elif isinstance(source, IterableDataset):
+        advice = " A stream has no row numbers to split."
+    return (
+        "`dataset` must be a map-style dataset, a pair (X, y) or a function that builds a data "
+        f"module, got {type(source).__name__}.{advice}"
+    )
+
+
+def _unwrapped(dataset: Any) -> Any:
+    """Part of a TensorDataset, as from ``random_split``, is as quick to index as a whole one."""
+    if type(dataset) is Subset and is_tensors(whole := _unwrapped(dataset.dataset)):
+        return TensorDataset(*whole[torch.as_tensor(dataset.indices, dtype=torch.int64)])
+    return dataset
+
+
+def _read_targets(dataset: Any) -> np.ndarray | None:
+    targets: list[np.ndarray] = []
+    for row in range(len(dataset)):
+        target = split_item(dataset[row])[1]
+        if target is None or isinstance(target, Mapping):
+            return None
+        targets.append(as_array(target))
+        if targets[-1].size > _LONGEST_LABEL or targets[-1].shape != targets[0].shape:
+            return None
+    return np.stack(targets)
+
+
+def _numbers(inputs: Any) -> np.ndarray:
+    if isinstance(inputs, pd.DataFrame):
+        if len(others := inputs.select_dtypes(exclude=["number", "bool"]).columns):
+            raise ValueError(
+                f"A network needs numbers, and the column {others[0]!r} of X holds "
+                f"{inputs[others[0]].dtype}. Encode it, as pandas.get_dummies does."
+            )
+        is_whole = all(dtype.kind in "iu" for dtype in inputs.dtypes) and inputs.notna().all(
+            axis=None
+        )
+        return inputs.to_numpy(np.int64) if is_whole else inputs.to_numpy(float, na_value=np.nan)
+    array = inputs.toarray() if sparse.issparse(inputs) else as_array(inputs)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"A network needs numbers, and X holds {array.dtype}.")
+    return array
+
+
+def _require_length(name: str, values: Sized, count: int) -> None:
+    if len(values) != count:
+        raise ValueError(f"`{name}` has {len(values)} rows and the dataset has {count}.")
+
+
+def _require_complete(name: str, values: np.ndarray) -> None:
+    if len(missing := np.nonzero(pd.isna(values))[0]):
+        raise ValueError(f"`{name}` is missing in row {missing[0]}. Drop the rows without one.")
+
+
+def number_groups(groups: Any, count: int) -> np.ndarray:
+    _require_length("groups", groups := as_array(groups).ravel(), count)
+    _require_complete("groups", groups)
+    return np.unique(groups, return_inverse=True)[1]

@@ -1,0 +1,153 @@
+"""One job in the fast loop: its model, optimiser, batches and stopper."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+
+from overfit_lightning.callbacks.best_weights import Weights, copy_weights, exchange_weights
+from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
+from overfit_lightning.callbacks.metric_choice import MetricChoice
+from overfit_lightning.callbacks.rate_plan import plan_of
+from overfit_lightning.callbacks.step_values import BatchMean
+from overfit_lightning.curves import names
+from overfit_lightning.curves.history import Check, History
+from overfit_lightning.curves.referee import Referee
+from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_optimization
+from overfit_lightning.runners.fast.tally import Tallied
+from overfit_lightning.runners.job import Job
+from overfit_lightning.runners.needs import (
+    NotServed,
+    StandIn,
+    configure_optimization,
+    needs_validation,
+)
+from overfit_lightning.runners.setup import Setup
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The global random streams, so that jobs can take turns with them."""
+
+    python: Any
+    numpy: Any
+    torch: Tensor
+
+    @classmethod
+    def now(cls) -> "RandomState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
+
+    def resume(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
+
+    def key(self) -> tuple[Any, ...]:
+        _, words, *position = self.numpy
+        return self.python, words.tobytes(), *position, self.torch.numpy().tobytes()
+
+
+class Member:
+    """Built as a Trainer would find the job at its first step. Raises ``NotServed`` otherwise."""
+
+    def __init__(self, setup: Setup, job: Job, device: torch.device) -> None:
+        self.job, self.options = job, setup.trainer_options(job)
+        self.model = setup.build(job)
+        if reason := refuse_module(self.model):
+            raise NotServed(reason)
+        self.model.to(device)
+        callbacks = self.options["callbacks"]
+        self.validates = needs_validation(self.model, callbacks, setup.validation_size)
+        self.train_rows, self.stop_rows = setup.fit_rows(job, self.validates)
+        self.loader = setup.train_loader(job, self.train_rows, self.model)
+        self.clock = StandIn(self.options["max_epochs"], len(self.loader))
+        self.model.trainer = self.clock
+        optimizers, self.schedulers = configure_optimization(self.model)
+        if reason := refuse_optimization(optimizers, self.schedulers):
+            raise NotServed(reason)
+        self.optimizer = optimizers[0]
+        self.stopper = Stopper(callbacks[0], self) if callbacks else None
+        self.random_state = RandomState.now()
+        self.epochs = 0
+
+    def step_schedulers(self, interval: str, done: int, scores: dict[str, float] | None) -> None:
+        """Plateau schedulers step when there are ``scores``, and the others when not."""
+        for config in self.schedulers:
+            is_due = config.interval == interval and done % config.frequency == 0
+            if not is_due or config.reduce_on_plateau != (scores is not None):
+                continue
+            if scores is None:
+                config.scheduler.step()
+            elif config.monitor in scores:
+                config.scheduler.step(scores[config.monitor])
+            else:
+                raise NotServed(f"the scheduler's {config.monitor} is no validation metric")
+
+
+class Stopper:
+    """Makes the decisions of a ``DivergenceEarlyStopping`` for one member."""
+
+    def __init__(self, settings: DivergenceEarlyStopping, member: Member) -> None:
+        if not member.validates:
+            raise NotServed("the stopper has no validation")
+        self._settings, self._member = settings, member
+        self.twin_of = None if names.is_whole_loss(settings.monitor or "loss") else settings.monitor
+        self.loss, self.twin = BatchMean(), BatchMean()
+        self._choice: MetricChoice | None = None
+        self._best: Weights | None = None
+        batches = len(member.loader)
+        run: Any = SimpleNamespace(
+            **vars(member.clock),
+            val_check_batch=batches,
+            check_val_every_n_epoch=1,
+            lr_scheduler_configs=member.schedulers,
+        )
+        self._plan = plan_of(run)
+
+    def says_stop(self, validation: Tallied, clock: StandIn) -> bool:
+        settings, scores = self._settings, validation.scores
+        if self._choice is None:
+            self._choice = choice = validation.choose(settings.monitor, settings.mode)
+            like = History(mode=choice.mode, name=choice.key, train_source="running")
+            self._referee = Referee(
+                settings.rule, like, warmup=settings.warmup, check_finite=settings.check_finite
+            )
+        if self._choice.key not in scores:
+            return False
+        running = self.loss.training_mean()
+        train = running if self._choice.is_loss else self.twin.training_mean()
+        if not self._choice.is_loss and has_broken_loss(scores):
+            running = math.inf
+        self.loss, self.twin = BatchMean(), BatchMean()
+        value = scores[self._choice.key]
+        check = Check(train, value, running, clock.global_step, clock.current_epoch)
+        reason, history = self._referee.add(check, self._plan), self._referee.history
+        if settings.restore_best_weights and history.best_index == len(history) - 1:
+            self._best = copy_weights(self._member.model)
+        return bool(reason) and clock.current_epoch + 1 >= (
+            self._member.options.get("min_epochs") or 0
+        )
+
+    def restore(self) -> None:
+        if self._best is not None:
+            exchange_weights(self._member.model, self._best)
+            self._best = None
+
+
+def has_broken_loss(scores: dict[str, float]) -> bool:
+    losses = names.validation_losses(filter(names.is_whole_loss, scores))
+    return any(not math.isfinite(scores[key]) for key in losses)
+
+
+def step_of(module: Any, name: str) -> Callable[[Any, int], Any]:
+    step = getattr(module, name)
+    if is_param_in_hook_signature(step, "batch_idx", min_args=2):
+        return step
+    return lambda batch, index: step(batch)

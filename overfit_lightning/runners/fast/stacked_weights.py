@@ -1,0 +1,187 @@
+"""The weights of a stack, and the members' own optimisers put to work on slices of them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from overfit_lightning.runners.fast.likeness import NotStackable
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.fast.solo import fuse
+
+# These treat each weight by itself, so one of them can update many members at once.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adamax, optim.NAdam, optim.RAdam),
+    optim.Adadelta,
+)
+
+
+@dataclass
+class _Cohort:
+    """Neighbours with one optimiser setting. ``slices`` are theirs of each optimised stack."""
+
+    leader: Member
+    members: list[Member]
+    slots: list[list[int]]
+    start: int = 0
+    slices: dict[int, Tensor] | None = None
+
+
+class StackedWeights:
+    """Each member's parameters and buffers become views of stacks.
+
+    Attributes:
+        members: In the order of the stacks, which puts like optimisers side by side.
+    """
+
+    def __init__(self, members: Sequence[Member], names: list[str]) -> None:
+        self._tensors = {member: _tensors_of(member.model, names) for member in members}
+        first = members[0]
+        # vmap leaves the gradient of a linear layer's weight transposed. So is its stack.
+        linear = {id(x.weight) for x in first.model.modules() if type(x) is nn.Linear}
+        self._transposed = [id(tensor) in linear for tensor in self._tensors[first]]
+        self._trained = [n for n, x in enumerate(self._tensors[first]) if x.requires_grad]
+        cohorts: dict[Hashable, _Cohort] = {}
+        for member in members:
+            if type(member.optimizer) not in _ELEMENTWISE:
+                raise NotStackable(f"{type(member.optimizer).__name__} cannot serve a stack")
+            slots = self._slots(member)
+            key = repr(slots), _optimization_key(member)
+            cohorts.setdefault(key, _Cohort(member, [], slots)).members.append(member)
+        self._cohorts = list(cohorts.values())
+        for cohort in self._cohorts:
+            fuse(cohort.leader.optimizer)
+        self.members: list[Member] = []
+        self.keep([member for cohort in self._cohorts for member in cohort.members])
+
+    @property
+    def leaders(self) -> list[Member]:
+        return [cohort.leader for cohort in self._cohorts]
+
+    def keep(self, members: list[Member]) -> None:
+        """Stack these members. Optimiser state follows them, and the others leave."""
+        for member in set(self.members) - set(members):
+            for tensor in self._tensors[member]:
+                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+        self.members, self._stacks = members, []
+        columns = zip(*(self._tensors[member] for member in members), strict=True)
+        for column, is_transposed in zip(columns, self._transposed, strict=False):
+            stack = torch.stack([x.data.mT if is_transposed else x.data for x in column])
+            for tensor, part in zip(column, stack.mT if is_transposed else stack, strict=True):
+                tensor.data = part
+            self._stacks.append(stack)
+        self._cohorts = [x for x in self._cohorts if not set(x.members).isdisjoint(members)]
+        for cohort in self._cohorts:
+            self._rebind(cohort)
+
+    def stop_training(self) -> None:
+        self._cohorts = []
+
+    def taken(self, positions: list[int]) -> list[Tensor]:
+        """The stacks, or copies of a part of them, as leaves that can take gradients."""
+        if len(positions) == len(self.members):
+            leaves = [stack.detach() for stack in self._stacks]
+        else:
+            leaves = [stack[positions] for stack in self._stacks]
+        for slot in self._trained:
+            leaves[slot].requires_grad_()
+        return leaves
+
+    def as_the_module_has_them(self, leaves: list[Tensor]) -> list[Tensor]:
+        return [x.mT if flag else x for x, flag in zip(leaves, self._transposed, strict=True)]
+
+    def gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[int, Tensor]:
+        trained = [leaves[slot] for slot in self._trained]
+        found = torch.autograd.grad(loss.sum(), trained, allow_unused=True)
+        pairs = zip(self._trained, found, strict=True)
+        return {slot: gradient.contiguous() for slot, gradient in pairs if gradient is not None}
+
+    def join(
+        self, parts: list[tuple[list[int], list[Tensor], dict[int, Tensor]]]
+    ) -> dict[int, Tensor]:
+        """The gradients of a step taken in parts. The parts' buffers are written back."""
+        if len(parts) == 1:
+            return parts[0][2]
+        if len({tuple(gradients) for _, _, gradients in parts}) > 1:
+            raise NotStackable("the members use different parameters in one step")
+        joined = {slot: torch.empty_like(self._stacks[slot]) for slot in parts[0][2]}
+        for positions, leaves, gradients in parts:
+            for slot, leaf in enumerate(leaves):
+                if leaf._version or not leaf.requires_grad:
+                    self._stacks[slot][positions] = leaf.detach()
+                if slot in joined:
+                    joined[slot][positions] = gradients[slot]
+        return joined
+
+    def step(self, gradients: dict[int, Tensor]) -> None:
+        for cohort in self._cohorts:
+            assert cohort.slices is not None
+            own = slice(cohort.start, cohort.start + len(cohort.members))
+            for slot, weights in cohort.slices.items():
+                weights.grad = gradients[slot][own] if slot in gradients else None
+            options = cohort.leader.options
+            if limit := options.get("gradient_clip_val"):
+                found = [x.grad for x in cohort.slices.values() if x.grad is not None]
+                _clip(found, limit, options.get("gradient_clip_algorithm"))
+            cohort.leader.optimizer.step()
+            for weights in cohort.slices.values():
+                weights.grad = None
+
+    def _slots(self, member: Member) -> list[list[int]]:
+        slot_of = {id(tensor): slot for slot, tensor in enumerate(self._tensors[member])}
+        groups = member.optimizer.param_groups
+        return [[slot_of[id(parameter)] for parameter in group["params"]] for group in groups]
+
+    def _rebind(self, cohort: _Cohort) -> None:
+        staying = [n for n, member in enumerate(cohort.members) if member in self.members]
+        cohort.members = [cohort.members[n] for n in staying]
+        cohort.start = self.members.index(cohort.members[0])
+        optimizer, previous = cohort.leader.optimizer, cohort.slices or {}
+        cohort.slices = {}
+        for group, slots in zip(optimizer.param_groups, cohort.slots, strict=True):
+            for slot in slots:
+                cohort.slices[slot] = self._stacks[slot].narrow(0, cohort.start, len(staying))
+                if state := optimizer.state.pop(previous.get(slot), None):
+                    optimizer.state[cohort.slices[slot]] = {
+                        name: x[staying] if isinstance(x, Tensor) and x.ndim else x
+                        for name, x in state.items()
+                    }
+            group["params"] = [cohort.slices[slot] for slot in slots]
+
+
+def _tensors_of(model: nn.Module, names: list[str]) -> list[Tensor]:
+    tensors: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+    return [tensors[name] for name in names]
+
+
+def _optimization_key(member: Member) -> Hashable:
+    """Equal for members whose optimisers will have the same settings at every step."""
+    if any(config.reduce_on_plateau for config in member.schedulers):
+        return member
+    groups = [_without(group, "params") for group in member.optimizer.param_groups]
+    clipping = [member.options.get(f"gradient_clip_{name}") for name in ("val", "algorithm")]
+    key: list[Any] = [type(member.optimizer), groups, clipping]
+    if member.schedulers:
+        # A schedule's function cannot be compared, but the settings that made it can.
+        key += [dict(member.job.params), [x.scheduler.state_dict() for x in member.schedulers]]
+        key += [len(member.train_rows)]
+    return repr(key)
+
+
+def _without(group: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != name}
+
+
+def _clip(gradients: list[Tensor], limit: float, algorithm: str | None) -> None:
+    """As ``clip_grad_norm_`` and ``clip_grad_value_``, for each member by itself."""
+    if algorithm == "value":
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+        return
+    rows = [gradient.view(len(gradient), -1) for gradient in gradients]
+    norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
+    factors = (limit / (norms + 1e-6)).clamp(max=1)[:, None]
+    for row in rows:
+        row.mul_(factors)

@@ -1,0 +1,352 @@
+"""The one runner to which every study hands its jobs."""
+
+import inspect
+import warnings
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.callbacks.metric_choice import choose_among
+from overfit_lightning.curves.arguments import (
+    OverfitWarning,
+    require_choice,
+    require_count,
+    require_number,
+)
+from overfit_lightning.curves.names import Mode
+from overfit_lightning.runners import fingerprint
+from overfit_lightning.runners.data import Data, number_groups
+from overfit_lightning.runners.devices import devices_for
+from overfit_lightning.runners.fitted_state import load_fitted_state
+from overfit_lightning.runners.job import Job, Outcome, Watched
+from overfit_lightning.runners.needs import overrides
+from overfit_lightning.runners.setup import Setup, is_estimator
+from overfit_lightning.runners.sklearn_runner import ACCURACY
+from overfit_lightning.runners.splits import Splitter
+from overfit_lightning.runners.store import Store
+from overfit_lightning.runners.tasks import (
+    Route,
+    RunnerChoice,
+    refuse_fast_path,
+    route_of,
+    sort_into_tasks,
+)
+from overfit_lightning.runners.workers import run_tasks
+
+MOST_JOBS = 1_000_000
+_CPU = torch.device("cpu")
+# These change where or how fast a job runs, so a folder can be resumed under others.
+_INCIDENTAL = {"accelerator", "devices", "logger", "default_root_dir", "enable_progress_bar"}
+_INCIDENTAL |= {"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"}
+
+
+class StudyOptions(TypedDict, total=False):
+    """The options that every study takes. ``JobRunner`` describes them."""
+
+    trainer: Mapping[str, Any] | None
+    batch_size: int
+    loader: Mapping[str, Any] | None
+    score_dataset: Any
+    labels: Any
+    groups: Any
+    ordered: bool
+    stratify: bool
+    validation_size: float | None
+    monitor: str | None
+    mode: Mode | None
+    seed: int
+    n_jobs: int | None
+    runner: RunnerChoice
+    folder: str | PathLike[str] | None
+    progress: bool
+
+
+class JobRunner:
+    """Runs jobs on one dataset, and remembers those that have finished.
+
+    Args:
+        make_model: Returns a fresh LightningModule or scikit-learn estimator for some settings.
+            A class will do, and so will an estimator.
+        dataset: A map-style dataset, a pair ``(X, y)``, or a function of ``(train_rows,
+            val_rows)`` that returns a data module.
+        trainer: Keyword arguments of ``Trainer``. Its callbacks are copied for every job.
+        batch_size: For training and scoring.
+        loader: Other keyword arguments of ``DataLoader``, such as ``collate_fn``.
+        score_dataset: The same rows without augmentation, for validating and scoring.
+        labels: Each row's label, which saves reading them from the dataset.
+        groups: Each row's group. No split puts a group on both sides.
+        ordered: The rows are in time order, so every split holds out later rows.
+        stratify: Keep the shares of the classes in every split.
+        validation_size: The share of a job's training rows that its fit validates on. By
+            default 0.2 where a callback or scheduler acts on validation, and otherwise none.
+        monitor: The metric to go by. By default the loss, or an estimator's accuracy.
+        mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
+        seed: Fixes the splits, the first weights and every other draw.
+        n_jobs: The number of processes, as in joblib.
+        runner: ``"trainer"`` or ``"stacked"`` to insist on one.
+        folder: Where to save each finished job, and to resume from.
+        progress: Show a progress bar.
+    """
+
+    def __init__(
+        self,
+        make_model: Any,
+        dataset: Any,
+        *,
+        trainer: Mapping[str, Any] | None = None,
+        batch_size: int = 64,
+        loader: Mapping[str, Any] | None = None,
+        score_dataset: Any = None,
+        labels: Any = None,
+        groups: Any = None,
+        ordered: bool = False,
+        stratify: bool = True,
+        validation_size: float | None = None,
+        monitor: str | None = None,
+        mode: Mode | None = None,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        runner: RunnerChoice = "auto",
+        folder: str | PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> None:
+        require_count("batch_size", batch_size)
+        require_count("seed", seed, minimum=0)
+        require_choice("runner", runner, "auto", "trainer", "stacked")
+        require_choice("mode", mode, "min", "max", None)
+        if validation_size is not None:
+            require_number("validation_size", validation_size, 0, 0.9)
+        _require_factory(make_model)
+        _require_options(trainer, loader)
+        data = Data(dataset, score_dataset, labels)
+        if data.factory is not None and (loader or score_dataset is not None):
+            raise ValueError(
+                "A data module makes its own loaders: drop loader= and score_dataset=."
+            )
+        splitter = Splitter(
+            data.count,
+            data.strata if stratify else None,
+            None if groups is None else number_groups(groups, data.count),
+            ordered,
+            labels=data.targets,
+        )
+        self.setup = Setup(
+            make_model, data, splitter, dict(trainer or {}), batch_size, dict(loader or {}),
+            validation_size, monitor,
+        )  # fmt: skip
+        self.seed, self.folder = int(seed), None if folder is None else Path(folder).expanduser()
+        self._mode, self._n_jobs, self._choice, self._progress = mode, n_jobs, runner, progress
+        self._watched: Watched | None = None
+        self._study: dict[str, Any] = {}
+        self._store: Store | None = None
+        self._routes: dict[str, Route] = {}
+        self._bar: Any = None
+        self._has_finished_one = False
+        self._devices: list[torch.device] = []
+
+    @property
+    def data(self) -> Data:
+        return self.setup.data
+
+    @property
+    def splitter(self) -> Splitter:
+        return self.setup.splitter
+
+    @property
+    def watched(self) -> Watched:
+        """The metric to go by. It is known once a job has been scored."""
+        assert self._watched is not None
+        return self._watched
+
+    @property
+    def device(self) -> torch.device:
+        return self._devices[0] if self._devices else _CPU
+
+    def amend(self, **changes: Any) -> None:
+        """Change fields of the setup, before any job runs."""
+        self.setup = replace(self.setup, **changes)
+
+    @contextmanager
+    def study(self, name: str, jobs: int, **settings: Any) -> Iterator[None]:
+        """Show one bar for about ``jobs`` jobs. A folder is tied to the name and the settings."""
+        if jobs > MOST_JOBS:
+            raise ValueError(f"{name} would run {jobs:,} jobs, and the limit is {MOST_JOBS:,}.")
+        self._study = {"kind of study": name, **settings}
+        with tqdm(desc=name, total=jobs, unit="job", disable=not self._progress) as self._bar:
+            yield
+            self._bar.total = self._bar.n
+        self._bar = None
+
+    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """An outcome for each job. A job that fails gives a warning, and the rest go on.
+
+        If no job of the study has finished by the end of these, that is an error.
+        """
+        for job in jobs:
+            self._route(job)  # bad settings, and the wrong folder, are refused before any work
+        outcomes: dict[Job, Outcome] = {}
+        for job in jobs:
+            if (saved := self._load(job)) is not None:
+                outcomes[job] = self._counted(saved)
+        with closing(self._execute([job for job in jobs if job not in outcomes])) as results:
+            for job, outcome in results:
+                outcomes[job] = self._counted(outcome)
+                if self._store and not outcome.error:
+                    self._store.save(job, outcome)
+        self._report_failures([(job, outcomes[job]) for job in jobs])
+        return [outcomes[job] for job in jobs]
+
+    def with_models(self, jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Jobs whose model was not kept, or was an estimator in a folder, are fitted again."""
+        again = {
+            job: replace(job, keeps_model=True, scored={})
+            for job, outcome in zip(jobs, outcomes, strict=True)
+            if outcome.model is None and not outcome.error
+        }
+        refitted = dict(self._execute(list(again.values())))
+        return [
+            replace(outcome, model=refitted[again[job]].model) if job in again else outcome
+            for job, outcome in zip(jobs, outcomes, strict=True)
+        ]
+
+    def build(self, job: Job) -> Any:
+        with private_randomness(_CPU):
+            return self.setup.build(job)
+
+    def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
+        tasks = sort_into_tasks(jobs, [self._route(job) for job in jobs])
+        results = run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self._n_jobs)
+        with closing(results):
+            yield from ((task.jobs[place], outcome) for task, place, outcome in results)
+
+    def _route(self, job: Job) -> Route:
+        key = repr((sorted(job.params.items()), None if job.columns is None else len(job.columns)))
+        if key not in self._routes:
+            self.setup.require_known_settings(job)
+            try:
+                model = self.build(job)
+            except Exception:  # the job will meet it again, and report it
+                return Route("trainer")
+            if not is_estimator(model):
+                self._prepare_for(model, job)
+            route = route_of(self.setup, job, model, self._choice, self.device)
+            if self._choice == "stacked" and route.runner != "stacked":
+                raise refuse_fast_path(route.reason or "the model is an estimator")
+            if self.folder and not self._store:
+                self._store = Store(self.folder, self._describe(model))
+            self._routes[key] = route
+        return self._routes[key]
+
+    def _prepare_for(self, model: nn.Module, job: Job) -> None:
+        options = self.setup.trainer_options(job)
+        if job.scored and not overrides(model, "validation_step"):
+            raise ValueError("The module needs a validation_step, with which its rows are scored.")
+        if self._devices:
+            return
+        self._devices = devices_for(model, options)
+        weights = (x.dtype for x in model.parameters() if x.is_floating_point())
+        is_double = str(options.get("precision")).startswith("64")
+        dtype = torch.float64 if is_double else next(weights, torch.get_default_dtype())
+        for data in filter(None, (self.data, self.setup.test_data)):
+            data.prepare_for(model, dtype)
+
+    def _load(self, job: Job) -> Outcome | None:
+        if not (self._store and (saved := self._store.load(job))):
+            return None
+        outcome, state = saved
+        if state is None:
+            return outcome
+        return replace(outcome, model=load_fitted_state(self.build(job), state))
+
+    def _counted(self, outcome: Outcome) -> Outcome:
+        self._has_finished_one |= not outcome.error
+        if self._watched is None and outcome.scores:
+            self._watched = self._choose_metric(outcome)
+        if self._bar is not None:
+            self._bar.update()
+        return outcome
+
+    def _choose_metric(self, outcome: Outcome) -> Watched:
+        scores, monitor = next(iter(outcome.scores.values())), self.setup.monitor
+        if monitor is None and outcome.runner == "sklearn" and ACCURACY in scores:
+            monitor = ACCURACY
+        returned = [scores[outcome.returned]] if outcome.returned else []
+        choice = choose_among(monitor, self._mode, scores, returned, outcome.modes)
+        return Watched(choice.key, choice.mode)
+
+    def _report_failures(self, results: list[tuple[Job, Outcome]]) -> None:
+        failed = [(job, outcome.error) for job, outcome in results if outcome.error]
+        if not failed:
+            return
+        job, error = failed[0]
+        which = f"with {dict(job.params)}" if job.params else "of them"
+        if not self._has_finished_one:
+            raise RuntimeError(f"Every job failed. The first {which} gave:\n\n{error}")
+        warnings.warn(
+            f"{len(failed)} of {len(results)} jobs failed. The first {which} gave "
+            f"{last_line(error)}",
+            OverfitWarning,
+            stacklevel=4,
+        )
+
+    def _describe(self, model: Any) -> dict[str, Any]:
+        setup, splitter = self.setup, self.splitter
+        settings = self._study | {
+            "make_model": setup.make_model,
+            "trainer": {name: x for name, x in setup.trainer.items() if name not in _INCIDENTAL},
+            "loader": {name: x for name, x in setup.loader.items() if name not in _INCIDENTAL},
+            "batch_size": setup.batch_size,
+            "validation_size": setup.validation_size,
+            "monitor": setup.monitor,
+            "mode": self._mode,
+            "seed": self.seed,
+            "groups": splitter.groups,
+            "ordered": splitter.ordered,
+            "stratify": splitter.strata is not None,
+        }
+        return fingerprint.describe(settings) | {
+            "the model": fingerprint.describe_model(model),
+            "the data": fingerprint.describe_data(self.data),
+            "the test data": fingerprint.describe_data(setup.test_data),
+        }
+
+
+def last_line(error: str) -> str:
+    """The exception that ends a traceback, with the first line of its message."""
+    lines = error.splitlines()
+    last_frame = max((n for n, line in enumerate(lines) if line.startswith('  File "')), default=-1)
+    return next((line for line in lines[last_frame + 1 :] if not line.startswith(" ")), lines[-1])
+
+
+def _require_factory(make_model: Any) -> None:
+    if isinstance(make_model, nn.Module) or not (callable(make_model) or is_estimator(make_model)):
+        raise TypeError(
+            "`make_model` must build a fresh model for every job: pass the class, or a function "
+            f"such as `lambda: Model(...)`. Got an instance of {type(make_model).__name__}."
+        )
+
+
+def _require_options(trainer: Any, loader: Any) -> None:
+    for name, options in (("trainer", trainer), ("loader", loader)):
+        if not isinstance(options, Mapping | None):
+            raise TypeError(
+                f"`{name}` must be a dict of keyword arguments, since every job gets a fresh "
+                f"one. Got {type(options).__name__}."
+            )
+    own = {"dataset", "batch_size", "sampler", "batch_sampler", "generator"}
+    if refused := set(loader or ()) - (
+        inspect.signature(DataLoader.__init__).parameters.keys() - own
+    ):
+        raise ValueError(
+            f"`loader` cannot set {', '.join(sorted(refused))}. Pass batch_size= by itself, and "
+            "for a sampler pass a function that builds a data module from each job's rows."
+        )

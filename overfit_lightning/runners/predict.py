@@ -1,0 +1,138 @@
+"""The outputs of a fitted model on some rows."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from sklearn.base import is_classifier
+from torch import Tensor, nn
+
+from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.runners.data import as_array, split_item
+from overfit_lightning.runners.fast.tally import evaluating
+from overfit_lightning.runners.job import Job, Outcome, Rows
+from overfit_lightning.runners.needs import attached, overrides
+from overfit_lightning.runners.outputs import watch_last_layer
+from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.sklearn_runner import class_probabilities, estimator_rows
+from overfit_lightning.runners.trainer_runner import make_trainer, quiet_lightning
+
+Predict = Callable[[Any, Any], Any]
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+
+
+def forward_on_inputs(model: Any, batch: Any) -> Tensor:
+    """``model(x)`` on a batch's first item, or ``model(**batch)`` without its labels."""
+    inputs = split_item(batch)[0]
+    if not isinstance(inputs, Mapping):
+        return output_tensor(model(inputs))
+    return output_tensor(model(*inputs.values()) if len(inputs) == 1 else model(**inputs))
+
+
+def output_tensor(output: Any) -> Tensor:
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the model returns a {type(output).__name__}, not a tensor")
+    return output
+
+
+def predict_rows(
+    setup: Setup,
+    job: Job,
+    outcome: Outcome,
+    rows: Rows,
+    device: torch.device,
+    predict: Predict | None = None,
+    part: str = "",
+) -> tuple[np.ndarray, bool]:
+    """The outputs, and whether they come straight from a linear layer.
+
+    ``outcome.model`` must be at hand. ``predict`` takes it and a batch, or for an estimator ``X``.
+    """
+    model = outcome.model
+    if not isinstance(model, nn.Module):
+        inputs = estimator_rows(setup.data_of(part), job, rows, scoring=True)[0]
+        if predict is not None:
+            return as_array(predict(model, inputs)), False
+        classes = np.unique(setup.data.arrays[1]) if is_classifier(model) else None
+        return estimator_outputs(model, inputs, classes), False
+    datamodule = None
+    with private_randomness(device):
+        if setup.data.factory is None:
+            loader = setup.score_loader(job, rows, part)
+        else:
+            datamodule = setup.datamodule(job, setup.fit_rows(job, outcome.validated)[0], rows)
+            datamodule.setup("fit")
+            loader = datamodule.val_dataloader()
+        options = setup.trainer_options(job)
+        try:
+            outputs, is_linear = _outputs(model, loader, datamodule, options, device, predict)
+        except Exception as error:
+            if predict is not None:
+                raise
+            raise ValueError(
+                f"The model cannot predict from a batch's first item ({error}). Pass "
+                "predict=lambda model, batch: ..."
+            ) from error
+    if len(outputs) != len(rows):
+        raise ValueError(f"The model gave {len(outputs)} predictions for {len(rows)} rows.")
+    return outputs, is_linear
+
+
+def estimator_outputs(estimator: Any, inputs: Any, classes: np.ndarray | None) -> np.ndarray:
+    if classes is None:
+        return np.asarray(estimator.predict(inputs))
+    return class_probabilities(estimator, inputs, classes)
+
+
+def _outputs(
+    model: Any,
+    loader: Iterable[Any],
+    datamodule: Any,
+    options: dict[str, Any],
+    device: torch.device,
+    predict: Predict | None,
+) -> tuple[np.ndarray, bool]:
+    predict, home = predict or forward_on_inputs, model.device
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(evaluating(model))
+        stack.callback(model.to, home)
+        model.to(device)
+        if datamodule is None and "precision" not in options and not _has_transfer_hooks(model):
+            batches = (move_data_to_device(batch, device) for batch in loader)
+        else:
+            batches = _as_a_trainer_would(model, loader, datamodule, options, device, stack)
+        first, is_linear = watch_last_layer(partial(predict, model, next(batches)))
+        outputs = [as_array(first), *(as_array(predict(model, batch)) for batch in batches)]
+    # squeeze() takes the rows' dimension from a batch of one.
+    return np.concatenate([x.reshape(-1, *outputs[0].shape[1:]) for x in outputs]), is_linear
+
+
+def _as_a_trainer_would(
+    model: Any, loader: Any, datamodule: Any, options: dict[str, Any], device: Any, stack: ExitStack
+) -> Any:
+    """Transfer hooks often scale the inputs, and ask the Trainer whether it is training."""
+    with quiet_lightning():
+        trainer: Any = make_trainer(model, options | {"callbacks": [], "logger": False}, device)
+    trainer.strategy.connect(model)
+    trainer._data_connector.attach_data(model, val_dataloaders=loader, datamodule=datamodule)
+    trainer.validating, model.trainer = True, None
+    stack.enter_context(attached(model, trainer))
+    stack.enter_context(trainer.precision_plugin.val_step_context())
+    for batch in loader:
+        batch = model._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        yield model._apply_batch_transfer_handler(batch, device)
+
+
+def _has_transfer_hooks(model: Any) -> bool:
+    return any(overrides(model, hook) for hook in _TRANSFER_HOOKS)

@@ -1,0 +1,70 @@
+"""Fits and scores a scikit-learn estimator."""
+
+from typing import Any, TypeGuard
+
+import numpy as np
+from sklearn import metrics
+from sklearn.base import is_classifier
+from sklearn.utils import _safe_indexing
+
+from overfit_lightning.curves.names import Mode
+from overfit_lightning.runners.data import Data
+from overfit_lightning.runners.job import Job, Outcome, Rows, Scores
+from overfit_lightning.runners.setup import Setup
+
+ACCURACY, LOSS, R2 = "val_acc", "val_loss", "val_r2"
+
+
+def run_estimator(setup: Setup, job: Job) -> Outcome:
+    estimator = setup.build(job)
+    estimator.fit(*estimator_rows(setup.data, job, job.train))
+    scores = {
+        part: _score(
+            estimator, *estimator_rows(setup.data_of(part), job, rows, scoring=True), setup
+        )
+        for part, rows in job.scored.items()
+    }
+    # scikit-learn's scorers are all written so that higher is better.
+    modes: dict[str, Mode | None] = {setup.monitor: "max"} if _is_scorer(setup.monitor) else {}
+    return Outcome("sklearn", "the model is an estimator", scores, modes, model=estimator)
+
+
+def estimator_rows(
+    data: Data, job: Job, rows: Rows, *, scoring: bool = False
+) -> tuple[Any, np.ndarray]:
+    inputs, targets = (data.view if scoring and data.view else data).arrays
+    inputs = _safe_indexing(inputs, rows)
+    if job.columns is not None:
+        inputs = _safe_indexing(inputs, job.columns, axis=1)
+    return inputs, (targets if job.targets is None else job.targets)[rows]
+
+
+def class_probabilities(estimator: Any, inputs: Any, classes: np.ndarray) -> np.ndarray:
+    """A column for each of ``classes``, also for one that the training rows lacked."""
+    seen = np.searchsorted(classes, estimator.classes_)
+    if not hasattr(estimator, "predict_proba"):
+        return (estimator.predict(inputs)[:, None] == classes).astype(float)
+    probabilities = np.zeros((inputs.shape[0], len(classes)))
+    probabilities[:, seen] = estimator.predict_proba(inputs)
+    return probabilities
+
+
+def _score(estimator: Any, inputs: Any, targets: np.ndarray, setup: Setup) -> Scores:
+    predicted = estimator.predict(inputs)
+    if not is_classifier(estimator):
+        scores = {LOSS: metrics.mean_squared_error(targets, predicted)}
+        scores[R2] = metrics.r2_score(targets, predicted) if len(targets) > 1 else np.nan
+    else:
+        scores = {ACCURACY: metrics.accuracy_score(targets, predicted)}
+        if hasattr(estimator, "predict_proba") and targets.ndim == 1:
+            classes = np.union1d(estimator.classes_, targets)
+            chances = class_probabilities(estimator, inputs, classes)
+            right = chances[np.arange(len(targets)), np.searchsorted(classes, targets)]
+            scores[LOSS] = -np.log(right.clip(np.finfo(float).eps)).mean()
+    if _is_scorer(setup.monitor):
+        scores[setup.monitor] = metrics.get_scorer(setup.monitor)(estimator, inputs, targets)
+    return {name: float(value) for name, value in scores.items()}
+
+
+def _is_scorer(monitor: str | None) -> TypeGuard[str]:
+    return monitor in metrics.get_scorer_names()

@@ -1,0 +1,115 @@
+"""Sorts jobs into tasks, the units of work that one process takes, and carries a task out."""
+
+import traceback
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_options
+from overfit_lightning.runners.fast.runner import FastRunner, even_parts, stack_size
+from overfit_lightning.runners.job import Job, Outcome, RunnerName
+from overfit_lightning.runners.needs import NotServed
+from overfit_lightning.runners.setup import Setup, is_estimator
+from overfit_lightning.runners.sklearn_runner import run_estimator
+from overfit_lightning.runners.trainer_runner import run_with_trainer
+
+RunnerChoice = Literal["auto", "trainer", "stacked"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Jobs for one runner. ``reason`` says why that is not the fast path."""
+
+    jobs: list[Job]
+    runner: RunnerName
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where the jobs of one setting go. Those with equal ``kind`` may fill stacks of ``size``."""
+
+    runner: RunnerName
+    reason: str = ""
+    kind: Hashable = None
+    size: int = 1
+
+
+def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice, device: Any) -> Route:
+    if is_estimator(model):
+        return Route("sklearn")
+    reason = (
+        (choice == "trainer" and "runner='trainer' was asked for")
+        or (setup.data.factory is not None and "a data module needs a Trainer")
+        or (device.type not in ("cpu", "cuda") and f"the fast path does not run on {device.type}")
+        or refuse_options(setup.trainer_options(job))
+        or refuse_module(model)
+    )
+    if reason:
+        return Route("trainer", reason)
+    shapes = tuple(parameter.shape for parameter in model.parameters())
+    return Route("stacked", "", (shapes, setup.batch_size_of(job)), stack_size(model, device))
+
+
+def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
+    """The tasks depend on the jobs alone, so that results do not depend on the workers."""
+    tasks = []
+    kinds: dict[Route, list[Job]] = {}
+    for job, route in zip(jobs, routes, strict=True):
+        if route.size > 1:
+            kinds.setdefault(route, []).append(job)
+        else:
+            tasks.append(Task([job], route.runner, route.reason))
+    for route, alike in kinds.items():
+        # Jobs with the same rows and seed share batches and dropout masks, so they stay close.
+        alike.sort(key=lambda job: (len(job.train), job.seed))
+        tasks += [Task(part, route.runner) for part in even_parts(alike, route.size)]
+    return tasks
+
+
+def run_task(
+    setup: Setup, task: Task, device: torch.device, choice: RunnerChoice
+) -> Iterator[tuple[int, Outcome]]:
+    """Each job's place in the task with its outcome, as soon as it has one."""
+    # Lightning enables gradients for a fit, whatever the caller has set.
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with on_device, private_randomness(device), torch.inference_mode(False), torch.enable_grad():
+        results: Any = [(job, NotServed(task.reason)) for job in task.jobs]
+        if task.runner == "stacked":
+            results = FastRunner(setup, device).run(task.jobs)
+        for job, outcome in results:
+            if not isinstance(outcome, Outcome):
+                outcome = _run_plainly(setup, job, task.runner, device, choice, outcome)
+            yield task.jobs.index(job), outcome if job.keeps_model else replace(outcome, model=None)
+
+
+def refuse_fast_path(reason: object) -> ValueError:
+    return ValueError(f"runner='stacked' cannot be used: {reason}. Pass runner='auto'.")
+
+
+def _run_plainly(
+    setup: Setup,
+    job: Job,
+    runner: RunnerName,
+    device: torch.device,
+    choice: RunnerChoice,
+    obstacle: BaseException,
+) -> Outcome:
+    is_refusal = isinstance(obstacle, NotServed)
+    if runner == "stacked" and choice == "stacked":
+        if is_refusal:
+            raise refuse_fast_path(obstacle) from None
+        return Outcome(runner, error="".join(traceback.format_exception(obstacle)))
+    reason = str(obstacle) if is_refusal else f"the fast path met {obstacle!r}"
+    try:
+        if runner == "sklearn":
+            return run_estimator(setup, job)
+        return run_with_trainer(setup, job, device, reason)
+    except Exception:
+        return Outcome(
+            "sklearn" if runner == "sklearn" else "trainer", error=traceback.format_exc()
+        )

@@ -1,0 +1,111 @@
+"""Spreads tasks over processes and GPUs through joblib."""
+
+import io
+import pickle
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import joblib
+import numpy as np
+import torch
+from joblib.parallel import get_active_backend
+from torch import Tensor
+
+from overfit_lightning.runners.job import Outcome
+from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.tasks import RunnerChoice, Task, run_task
+
+_SHARED_FROM_BYTES = 2**20
+_TASKS_PER_WORKER_IN_A_WAVE = 2
+
+
+def run_tasks(
+    setup: Setup,
+    tasks: Sequence[Task],
+    devices: Sequence[torch.device],
+    choice: RunnerChoice,
+    n_jobs: int | None,
+) -> Generator[tuple[Task, int, Outcome], None, None]:
+    workers = min(joblib.effective_n_jobs(n_jobs), len(tasks)) if tasks else 0
+    backend = get_active_backend()[0]
+    is_local = type(backend).__module__.startswith("joblib")
+    if workers <= 1 and (is_local or not tasks):
+        for task in tasks:
+            yield from ((task, *result) for result in run_task(setup, task, devices[0], choice))
+        return
+    if getattr(backend, "uses_threads", False):
+        raise ValueError("Jobs in threads would share one random stream. Use joblib's processes.")
+    parcel = _Parcel.of(setup)
+    # A cluster sets its workers' threads itself.
+    threads = max(min(torch.get_num_threads(), joblib.cpu_count() // workers), 1) * is_local
+    calls = [
+        joblib.delayed(_work)(number, parcel, cloudpickle.dumps(task), device, choice, threads)
+        for number, task in enumerate(tasks)
+        for device in [devices[number % len(devices)]]
+    ]
+    # Results must arrive as they finish, to be saved. Ray's backend gives them only in bulk.
+    streams = getattr(backend, "supports_return_generator", False)
+    wave = len(calls) if streams else workers * _TASKS_PER_WORKER_IN_A_WAVE
+    return_as = "generator_unordered" if streams else "list"
+    with joblib.Parallel(n_jobs, return_as=return_as, mmap_mode="c", batch_size=1) as parallel:
+        for start in range(0, len(calls), wave):
+            for number, results in parallel(calls[start : start + wave]):
+                yield from ((tasks[number], *result) for result in pickle.loads(results))
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """An object pickled without its large arrays, which joblib maps into every worker once."""
+
+    pickled: bytes
+    arrays: list[np.ndarray]
+
+    @classmethod
+    def of(cls, value: Any) -> "_Parcel":
+        arrays: dict[tuple[Any, ...], np.ndarray] = {}
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, item: Any) -> tuple[bool, int] | None:
+                if (array := _large_array(item)) is None:
+                    return None
+                key = array.ctypes.data, array.shape, array.strides, array.dtype
+                arrays.setdefault(key, array)
+                return isinstance(item, Tensor), list(arrays).index(key)
+
+        Pickler(file := io.BytesIO()).dump(value)
+        return cls(file.getvalue(), list(arrays.values()))
+
+    def open(self) -> Any:
+        arrays = self.arrays
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, address: tuple[bool, int]) -> Any:
+                is_tensor, array = address[0], np.asarray(arrays[address[1]])
+                return torch.from_numpy(np.require(array, requirements="W")) if is_tensor else array
+
+        return Unpickler(io.BytesIO(self.pickled)).load()
+
+
+def _large_array(item: Any) -> np.ndarray | None:
+    if type(item) is Tensor and item.is_cpu and item.layout == torch.strided:
+        is_plain = not item.requires_grad and item.dtype != torch.bfloat16
+        item = item.numpy() if is_plain else None
+    is_array = type(item) is np.ndarray and not item.dtype.hasobject
+    return item if is_array and item.nbytes >= _SHARED_FROM_BYTES else None
+
+
+def _work(
+    number: int,
+    parcel: _Parcel,
+    task: bytes,
+    device: torch.device,
+    choice: RunnerChoice,
+    threads: int,
+) -> tuple[int, bytes]:
+    if threads:
+        torch.set_num_threads(threads)
+    results = list(run_task(parcel.open(), pickle.loads(task), device, choice))
+    # As bytes, or torch would pass each tensor through shared memory and a file descriptor.
+    return number, cloudpickle.dumps(results)

@@ -1,0 +1,53 @@
+"""95% intervals for scores."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+CONFIDENCE = 0.95
+
+
+class Estimate(NamedTuple):
+    """A score and its interval. The ends are NaN where there is no spread to go by."""
+
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    def around(self, centre: float) -> "Estimate":
+        return Estimate(centre, centre + self.low - self.mean, centre + self.high - self.mean)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4g} (95% interval {self.low:.4g} to {self.high:.4g})"
+
+
+def corrected_mean(scores: Any, held_out_per_training_row: float = 0.0) -> Estimate:
+    """The mean of fold scores, with the corrected resampled t interval (Nadeau and Bengio 2003).
+
+    Folds share training rows, so their mean has variance ``(1/J + n_held_out/n_train) * s**2``.
+    With the ratio at 0 this is the plain t interval, for independent scores.
+    """
+    scores = np.asarray(scores, float)
+    with np.errstate(invalid="ignore"):
+        mean = float(scores.mean()) if len(scores) else math.nan
+        if len(scores) < 2:
+            return Estimate(mean, math.nan, math.nan)
+        variance = (1 / len(scores) + held_out_per_training_row) * scores.var(ddof=1)
+    margin = float(special.stdtrit(len(scores) - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variance))
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def mean_of_rows(values: Any, groups: Any = None, *, variance_factor: float = 1.0) -> Estimate:
+    """The mean of a value per row. Rows of one group count as one draw."""
+    values = np.asarray(values, float)
+    units = np.arange(len(values)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    mean, sizes = float(values.mean()), np.bincount(units)
+    # Each group's share in the error of the mean, scaled so that these average to the mean.
+    shares = mean + np.bincount(units, values - mean) / sizes.mean()
+    return corrected_mean(shares, (variance_factor - 1) / len(shares)).around(mean)
