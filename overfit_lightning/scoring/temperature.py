@@ -1,6 +1,6 @@
 """Temperature scaling: one number that makes a classifier as sure as it is right."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
 
@@ -70,7 +70,7 @@ class TemperatureResult:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         layout, interval = ScoreLayout(**values["layout"]), tuple(values["interval"])
-        return cls(**values | {"layout": layout, "interval": interval})
+        return replace(cls(**values), layout=layout, interval=interval)
 
     def __str__(self) -> str:
         low, high = self.interval

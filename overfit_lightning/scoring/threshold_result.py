@@ -1,6 +1,6 @@
 """A tuned decision rule, with what it can be expected to score."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -86,7 +86,7 @@ class ThresholdResult:
     def from_dict(cls, values: dict[str, Any]) -> Self:
         fields = {key: x for key, x in values.items() if key not in ("threshold", "offsets")}
         layout, interval = ScoreLayout(**values["layout"]), tuple(values["interval"])
-        return cls(**fields | {"layout": layout, "interval": interval})
+        return replace(cls(**fields), layout=layout, interval=interval)
 
     def __str__(self) -> str:
         layout, (low, high) = self.layout, self.interval
