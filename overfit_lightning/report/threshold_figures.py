@@ -33,7 +33,7 @@ def plot_threshold(result: "ThresholdResult") -> Figure:
         capsize=4,
         label=f"cross-fitted: {result.score:.3g} ({low:.3g} to {high:.3g})",
     )
-    axes.legend(edgecolor="0.85")
+    axes.legend(edgecolor="0.85", fontsize="small")
     return figure
 
 
@@ -50,7 +50,7 @@ def plot_classes(result: "ThresholdResult") -> Figure:
         names = [str(name)[:20] for name in table.index]
         rotation = 90 if len(names) * max(map(len, names)) > 45 else 0
         axes.set_xticks(positions, names, rotation=rotation, parse_math=False)
-    axes.legend(edgecolor="0.85")
+    axes.legend(edgecolor="0.85", fontsize="small")
     return figure
 
 
@@ -66,7 +66,7 @@ def plot_reliability(result: "TemperatureResult") -> Figure:
         bins = result.table.query("scaling == @scaling")
         label = f"{scaling}: log loss {loss:.3g}"
         axes.plot(bins["predicted"], bins["observed"], style, color=colour, label=label)
-    axes.legend(edgecolor="0.85")
+    axes.legend(edgecolor="0.85", fontsize="small")
     return figure
 
 
