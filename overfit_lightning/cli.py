@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -14,7 +15,7 @@ from overfit_lightning.curves.diagnosis import Verdict
 from overfit_lightning.logs.columns import Request
 from overfit_lightning.logs.reading import named_runs, survey
 from overfit_lightning.report.findings import Findings, examine, printable, ranked
-from overfit_lightning.report.terminal import print_findings
+from overfit_lightning.report.terminal import render_text
 
 _FAILED, _BAD_INPUT = 1, 2
 
@@ -121,8 +122,6 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _diagnose(options: argparse.Namespace) -> int:
-    if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     page: Path | None = options.html
     if page and page.is_file() and page.stat().st_size and not page.suffix.startswith(".htm"):
         return _complain(f"--html would overwrite {page}, which is not an .html file.")
@@ -134,10 +133,10 @@ def _diagnose(options: argparse.Namespace) -> int:
     for problem in problems:
         _complain(problem)
     if options.json:
-        print(json.dumps({"runs": [x.to_dict() for x in findings], "errors": problems}, indent=2))
+        _show(json.dumps({"runs": [x.to_dict() for x in findings], "errors": problems}, indent=2))
     elif findings:
         has_many = any(path.is_dir() and len(found.runs) > 1 for path, found in surveys.items())
-        print_findings(findings, in_full=not has_many)
+        _show(render_text(findings, in_full=not has_many))
     if page and findings and (status := _write_page(page, findings, len(problems))):
         return status
     if failed := [f"{x.name} ({x.verdict})" for x in findings if x.verdict in options.fail_on]:
@@ -158,6 +157,15 @@ def _write_page(path: Path, findings: list[Findings], unread: int) -> int:
     except OSError as error:
         return _complain(f"cannot write {path}: {error.strerror}.")
     return 0
+
+
+def _show(text: str) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as in "| head"; Python would flush again on leaving
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _complain(message: str) -> int:

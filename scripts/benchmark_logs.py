@@ -3,7 +3,8 @@
 python scripts/benchmark_logs.py FOLDER [--sizes 100000 1000000]
 
 FOLDER holds the logs and an INDEX.tsv with the columns file, train_col, val_col, n_checks,
-best_index and best_val. Each time is that of a whole process, from its start to its answer.
+best_index and best_val. The log linters are timed if they are installed.
+Each time is that of a whole process, from its start to its answer.
 """
 
 import argparse
@@ -36,8 +37,11 @@ ACCUMULATOR = """import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 events = EventAccumulator(sys.argv[1], {"scalars": 0}).Reload()
 print(min(event.value for event in events.Scalars("val_loss")))"""
-# A process counts its parent's memory as its own peak, so a small one starts it.
+# A process counts its parent's memory as its own peak, so a small one starts it. The cap
+# protects the machine from a peer whose memory grows with the square of the log's length.
 MEASURE = """import resource, subprocess, sys, time
+if sys.platform == "linux":
+    resource.setrlimit(resource.RLIMIT_AS, (8 * 10**9, 8 * 10**9))
 start = time.perf_counter()
 done = subprocess.run(sys.argv[2:], capture_output=True, timeout=float(sys.argv[1]))
 assert done.stdout and b"Traceback" not in done.stderr, done.stderr
@@ -136,7 +140,8 @@ def measure(command, repeats):
         launch = [sys.executable, "-c", MEASURE, str(PEER_LIMIT), *command]
         done = subprocess.run(launch, capture_output=True, text=True)
         if done.returncode:
-            return f"over {PEER_LIMIT} s" if "TimeoutExpired" in done.stderr else "no answer"
+            causes = {"TimeoutExpired": f"over {PEER_LIMIT} s", "MemoryError": "over 8 GB"}
+            return next((causes[x] for x in causes if x in done.stderr), "no answer")
         results.append([float(x) for x in done.stdout.split()])
     seconds, peak = np.median(results, axis=0)
     return f"{seconds:.2f} s, {peak / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):.0f} MB"
@@ -163,6 +168,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         write_dense(usual := Path(scratch, "usual.csv"), 100)
         time_tools("CSV of 100 epochs", usual, tools, repeats=5)
+        write_state(usual := Path(scratch, "usual.json"), 10_000)
+        time_tools("trainer_state.json, 10,000", usual, tools)
         for label in options.formats:
             for size in options.sizes:
                 name, write = WRITERS[label]

@@ -136,6 +136,16 @@ def test_curves_on_different_counters():
     assert (history.train, history.val) == (pytest.approx(TRAIN, abs=1e-6), pytest.approx(VAL))
 
 
+def test_add_scalars_and_add_hparams():
+    with SummaryWriter("run") as writer:
+        for epoch, (train, val) in enumerate(zip(TRAIN, VAL, strict=True)):
+            sides = {"Training": train, "Validation": val}
+            writer.add_scalars("Training vs. Validation Loss", sides, epoch)
+        writer.add_hparams({"width": 8}, {"hparam/val_loss": 0.1})
+    history = ol.read_log("run")
+    assert (history.train, history.val) == (pytest.approx(TRAIN), pytest.approx(VAL))
+
+
 def test_cut_and_damaged_event_files():
     file = write_by_hand("run")
     data = file.read_bytes()

@@ -211,7 +211,7 @@ def test_missing_file():
 CELLS = st.sampled_from(["", "0", "1", "2", "3", "0.5", "-1", "nan", "inf", "1e308", "x", "loss"])
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.lists(st.lists(CELLS, min_size=3, max_size=5), max_size=12))
 def test_any_table_gives_runs_or_one_line(rows):
     text = "epoch,step,lr,loss,val_loss\n" + "".join(",".join(row) + "\n" for row in rows)

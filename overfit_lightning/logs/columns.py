@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from overfit_lightning.curves import names
@@ -81,7 +81,7 @@ class Choice:
     val: list[str]
     mode: Mode
     train_source: TrainSource = "recorded"
-    running: str | None = None
+    running: list[str] = field(default_factory=list)
     notes: tuple[str, ...] = ()
 
 
@@ -132,9 +132,10 @@ def choose_columns(counts: Mapping[str, int], found: Collection[str], request: R
     source: TrainSource
     for source in ("clean", "running"):
         if len(val) == 1 and (measured := _monitor_tag(val[0], f"train_{source}", counts)):
-            return Choice([measured], val, mode, source, _twin("val_loss", losses, counts[val[0]]))
-    unmatched = [name for name in pool if _is_training(name) and name not in val]
-    if train or not unmatched:
+            running = _twin("val_loss", losses, counts[val[0]])
+            return Choice([measured], val, mode, source, [running] if running else [])
+    unmatched = [name for name in losses if _is_training(name) and name not in val]
+    if train or not unmatched or val[0] not in losses:
         return Choice(train, val, mode)
     note = f"No training column matches. Name one with --train: {listed(unmatched)}."
     return Choice([], val, mode, notes=(note,))

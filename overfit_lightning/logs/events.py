@@ -3,7 +3,7 @@
 import heapq
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from io import BufferedReader
 from itertools import chain
 from operator import itemgetter
@@ -17,6 +17,7 @@ from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.util.tensor_util import make_ndarray
 
+from overfit_lightning.curves.names import split_of, stem
 from overfit_lightning.logs.columns import Request
 from overfit_lightning.logs.errors import LogError
 from overfit_lightning.logs.table import Column, Table
@@ -67,10 +68,18 @@ def _scalars(path: Path, prefix: str, notes: list[str]) -> Iterator[Scalar]:
     for event in _events(path, notes):
         for entry in event.summary.value:
             kind = entry.WhichOneof("value")
+            name = _name(prefix, entry.tag) if prefix else entry.tag
             if kind == "simple_value":
-                yield event.wall_time, event.step, prefix + entry.tag, entry.simple_value
+                yield event.wall_time, event.step, name, entry.simple_value
             elif kind == "tensor" and (value := _scalar_in(entry.tensor)) is not None:
-                yield event.wall_time, event.step, prefix + entry.tag, value
+                yield event.wall_time, event.step, name, value
+
+
+@lru_cache(maxsize=4096)
+def _name(prefix: str, tag: str) -> str:
+    """``add_scalars`` names a subfolder ``<tag>_<key>``, and only the key gives the split."""
+    key = prefix.removeprefix(f"{tag.replace('/', '_')}_")
+    return key + (stem(tag) if key != prefix and split_of(tag) else tag)
 
 
 def _scalar_in(tensor: Any) -> float | None:
@@ -106,7 +115,7 @@ def _only_zeros_follow(file: BufferedReader) -> bool:
     return not any(file.peek())
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _length_in(header: bytes) -> int | None:
     length, checksum = _HEADER.unpack(header)
     return length if masked_crc32c(header[:8]) == checksum and length < 2**31 else None

@@ -82,9 +82,9 @@ def _stages(table: Table, curves: dict[str, Points], choice: Choice) -> list[_St
         raise LogError(f"{'+'.join(choice.val)} has no values yet.")
     fits = split_runs(val, table.headers)
     rates = [name for name, x in curves.items() if columns.is_rate(name) and not x.fault]
-    sides = {"train": choice.train, "running": [choice.running], "rate": rates[:1]}
+    sides = {"train": choice.train, "running": choice.running, "rate": rates[:1]}
     others = {
-        side: _for_each_fit(fits, table, [curves[name] for name in names if name])
+        side: _for_each_fit(fits, table, [curves[name] for name in names])
         for side, names in sides.items()
     }
     stages: list[_Stage] = []

@@ -13,6 +13,8 @@ from overfit_lightning.logs.columns import respell
 RUN_FILES = ("metrics.csv", "results.csv", "summary.csv", "trainer_state.json")
 _TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".log", ".txt")
 _SAVED_STEP = re.compile(r"checkpoint-(\d+)")
+# add_hparams files a run's final scores in a subfolder named after the time.
+_HPARAMS = re.compile(r"\d{10}\.\d+")
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,17 @@ def _search(folder: Path, seen: set[Path]) -> Iterator[Source]:
     if any(events.values()) and not main:
         yield Source(folder, events)
     for subfolder in folders:
-        if subfolder not in sides:
+        if subfolder not in sides and not (own and _HPARAMS.fullmatch(subfolder.name)):
             yield from _search(subfolder, seen)
 
 
 def _sides(folders: list[Path], *, has_own_events: bool) -> dict[Path, list[Path]]:
     """Subfolders that each hold one side of a run, as Keras and ``add_scalars`` write them."""
-    splits = {x: names.split_of(respell(x.name)) for x in folders}
+    # The end of the name comes first, for "Training vs. Validation Loss_Validation".
+    splits = {
+        x: names.split_of(respell(x.name.rpartition("_")[2])) or names.split_of(respell(x.name))
+        for x in folders
+    }
     events = {x: list(filter(Path.is_file, x.glob("*tfevents*"))) for x in folders if splits[x]}
     events = {x: found for x, found in events.items() if found}
 

@@ -1,6 +1,7 @@
 """Pictures of runs: both curves, the gap between them and the best check."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -78,7 +79,7 @@ def put_legend_above(figure: Figure, *, columns: int) -> None:
     figure.subplots_adjust(
         top=0.98 - 0.052 * -(-len(axes.get_legend_handles_labels()[1]) // columns)
     )
-    place = {"loc": "lower left", "bbox_to_anchor": (-0.1, 1), "borderaxespad": 0.1}
+    place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (-0.1, 1), "borderaxespad": 0.1}
     legend = axes.legend(ncols=columns, frameon=False, fontsize=9, columnspacing=1.2, **place)
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -1,4 +1,4 @@
-"""Prints findings. All text goes through ``Text``, so that no name is taken for markup."""
+"""Findings for the terminal. All text goes through ``Text``, so that no name is markup."""
 
 from rich import box
 from rich.console import Console
@@ -21,8 +21,8 @@ _NUMERIC = ("Best", "Last gap", "After best")
 _UNWRAPPED = 10_000
 
 
-def print_findings(findings: list[Findings], *, in_full: bool) -> None:
-    """Print each run in full, and a table if there are several. They come ranked."""
+def render_text(findings: list[Findings], *, in_full: bool) -> str:
+    """Each run in full, or a table, or both, styled for standard output. They come ranked."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED
@@ -32,7 +32,7 @@ def print_findings(findings: list[Findings], *, in_full: bool) -> None:
     with console.capture() as captured:
         for block in blocks:
             console.print(block, "")
-    print("\n".join(line.rstrip() for line in captured.get().rstrip().splitlines()))
+    return "\n".join(line.rstrip() for line in captured.get().rstrip().splitlines())
 
 
 def _labelled(lines: list[tuple[str, Text]]) -> Table:
