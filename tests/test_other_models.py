@@ -67,6 +67,12 @@ def test_monai_metrics_count_validation_rows_only():
     assert callbacks[0].history.name == "val_loss"
 
 
+def test_says_when_a_loaded_model_was_left_in_eval_mode():
+    with pytest.warns(ol.OverfitWarning, match=r"no effect. Call \.train") as caught:
+        fit(Net().eval(), *ol.guard())
+    assert sum("no effect" in str(warning.message) for warning in caught) == 1
+
+
 def test_a_demo_module_without_validation_is_refused_before_a_step():
     trainer = make_trainer(*ol.guard())
     with pytest.raises(ValueError, match="Give the module a validation_step"):

@@ -37,13 +37,7 @@ class WeightAverager(OverfitCallback):
         verbose: Say if BatchNorm statistics have to be averaged instead.
     """
 
-    _LIVE: ClassVar[tuple[str, ...]] = (
-        *OverfitCallback._LIVE,
-        "_live",
-        "_average",
-        "_norms",
-        "_pass",
-    )
+    _LIVE: ClassVar[tuple[str, ...]] = ("_live", "_average", "_norms", "_pass")
     _live: dict[str, Tensor] | None
     _average: dict[str, Tensor] | None
     _norms: dict[str, _BatchNorm] | None
@@ -71,6 +65,9 @@ class WeightAverager(OverfitCallback):
     def _results(self) -> dict[str, Any]:
         return self.state_dict() | {"raw": None}
 
+    def _for_checkpoint(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        return {"raw": shards.gathered(state["raw"], trainer)}
+
     def _load(self, state: dict[str, Any]) -> None:
         self._updated_at, self._raw = state["updated_at"], state["raw"]
         self._live = self._average = None
@@ -96,12 +93,6 @@ class WeightAverager(OverfitCallback):
         self._patch(strategy, "lightning_module_state_dict", averaged)
         # Around all of validation's hooks, since some of them swap or save weights too.
         self._patch(validation, "run", partial(self._validate, validation.run, trainer, pl_module))
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        state = checkpoint["callbacks"][self.state_key]
-        state["raw"] = shards.gathered(state["raw"], trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._resume(pl_module)

@@ -35,8 +35,8 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     """Keeps a callback's settings apart from the state of its current fit."""
 
     # Attributes that point into a running fit. They are None outside one, and in copies.
-    _LIVE: ClassVar[tuple[str, ...]] = ("_patches",)
-    _patches: ExitStack | None
+    _LIVE: ClassVar[tuple[str, ...]] = ()
+    _patches: ExitStack | None = None
 
     def __init__(self, verbose: bool) -> None:
         self.verbose = verbose
@@ -78,6 +78,10 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
         """The state that a spawned fit hands back to its parent process."""
         return self.state_dict()
 
+    def _for_checkpoint(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        """The entries of the state that a checkpoint holds in another form. Called on all ranks."""
+        return {}
+
     # Lightning reads this for every hook of every step.
     @cached_property
     def state_key(self) -> str:
@@ -97,6 +101,12 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
                 f"checkpoint has format {version!r}. Upgrade overfit-lightning."
             )
         self._load(state_dict)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if state := checkpoint["callbacks"].get(self.state_key):
+            state |= self._for_checkpoint(state, trainer)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stage = "fit" if stage == "fit" else "other"
@@ -135,7 +145,7 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def __getstate__(self) -> dict[str, Any]:
         # Lightning attaches the module's logging methods, which would drag the module along.
         state = {key: value for key, value in vars(self).items() if key not in ("log", "log_dict")}
-        return state | dict.fromkeys((*self._LIVE, "_stage"))
+        return state | dict.fromkeys((*self._LIVE, "_stage", "_patches"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -159,7 +169,7 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     def _release(self) -> None:
         if self._patches is not None:
             self._patches.close()
-        vars(self).update(dict.fromkeys((*self._LIVE, "_stage")))
+        vars(self).update(dict.fromkeys((*self._LIVE, "_stage", "_patches")))
         for hook in _STEP_HOOKS:
             if vars(self).get(hook, True) is None:
                 delattr(self, hook)

@@ -43,6 +43,10 @@ def write_layout(trainer: Trainer, metrics: Iterable[str]) -> None:
         writer.add_custom_scalars(layout)
 
 
+def shows_text(trainer: Trainer) -> bool:
+    return bool(_writers(trainer))
+
+
 def write_text(trainer: Trainer, tag: str, text: str) -> None:
     for writer in _writers(trainer):
         # Indented, so that TensorBoard does not read a metric's name as Markdown.

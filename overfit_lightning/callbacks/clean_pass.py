@@ -109,8 +109,7 @@ class CleanPass:
             raise NotIsolatedError("validation_step fetches its own batches")
         if hides_weights(trainer):
             raise NotIsolatedError(f"{type(trainer.strategy).__name__} holds the weights")
-        with private_randomness(trainer.strategy.root_device):
-            self._draw_sample(trainer, loader_index)
+        self._draw_sample(trainer, loader_index)
         with ExitStack() as stack:
             stack.enter_context(private_randomness(trainer.strategy.root_device))
             _on_all_ranks(
@@ -150,7 +149,8 @@ class CleanPass:
 
         # A step may talk to the other ranks, so all take the same number.
         failure = "the training sample could not be loaded"
-        self._batches = min(_on_all_ranks(trainer, failure, draw, share=True))
+        with private_randomness(trainer.strategy.root_device):
+            self._batches = min(_on_all_ranks(trainer, failure, draw, share=True))
         self._drawn_from = (source, loader_index)
 
     def _step_through(self, trainer: Trainer, module: LightningModule, loader_index: int) -> None:

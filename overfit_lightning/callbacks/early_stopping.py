@@ -19,6 +19,7 @@ from overfit_lightning.callbacks.gap_monitor import GapMonitor
 from overfit_lightning.callbacks.interrupts import uninterrupted
 from overfit_lightning.callbacks.rate_plan import plan_of
 from overfit_lightning.callbacks.steerer import Steerer
+from overfit_lightning.callbacks.stored import packed_columns
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.forecast import Forecast
@@ -116,12 +117,15 @@ class DivergenceEarlyStopping(Watcher):
     def _results(self) -> dict[str, Any]:
         return self.state_dict() | {"weights": None, "model_holds_best": False}
 
+    def _for_checkpoint(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        weights = shards.gathered(state["weights"], trainer)
+        return {"weights": weights, "history": packed_columns(state["history"])}
+
     def _load(self, state: dict[str, Any]) -> None:
         super()._load(state)
         history = History.from_dict(state["history"])
         self.plan, self._referee = Plan(**state["plan"]), self._new_referee(history)
-        for index in range(len(history)):
-            self._referee.add(history.check_at(index), self.plan)
+        self._referee.catch_up(history, self.plan)
         # A stop binds only the rule that made it, so a more patient one can go on.
         binds = state["settings"] == self._identity()
         self.reason = state["reason"] if binds else None
@@ -213,11 +217,6 @@ class DivergenceEarlyStopping(Watcher):
             finish()
         for other in later:
             skip_once(other, "on_exception")
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        checkpoint["callbacks"][self.state_key]["weights"] = shards.gathered(self._weights, trainer)
 
     def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
         self._referee = self._new_referee(History(mode=mode, name=key, train_source="running"))

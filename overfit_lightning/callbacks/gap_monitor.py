@@ -15,12 +15,14 @@ from overfit_lightning.callbacks.clean_pass import CleanPass, CleanScores
 from overfit_lightning.callbacks.dropout_sites import DropoutSite, find_dropout_sites, mean_in_use
 from overfit_lightning.callbacks.isolation import NotIsolatedError
 from overfit_lightning.callbacks.metric_choice import mode_of
+from overfit_lightning.callbacks.stored import packed_columns
 from overfit_lightning.callbacks.tags import short_names
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.arguments import require_choice, require_count
 from overfit_lightning.curves.diagnosis import Diagnosis, diagnose, require_references
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import Mode, split_loader
+from overfit_lightning.curves.trend import MAX_POINTS
 from overfit_lightning.report.figure import plot_history
 
 
@@ -125,6 +127,9 @@ class GapMonitor(Watcher):
         histories = {key: history.to_dict() for key, history in self.histories.items()}
         return super()._save() | {"histories": histories, "fallback_reason": self.fallback_reason}
 
+    def _for_checkpoint(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        return {"histories": {key: packed_columns(x) for key, x in state["histories"].items()}}
+
     def _load(self, state: dict[str, Any]) -> None:
         super()._load(state)
         self.histories = {key: History.from_dict(x) for key, x in state["histories"].items()}
@@ -170,6 +175,12 @@ class GapMonitor(Watcher):
         if unseen := train.keys() - self._charted:
             self._charted |= unseen
             self._introduce(trainer, sorted(unseen), names.values())
+        # A verdict reads no more points than this, so in a long run it changes only slowly.
+        is_due = len(self.history) % (len(self.history) // MAX_POINTS + 1) == 0
+        if is_due and board.shows_text(trainer):
+            self._write_new_verdict(trainer)
+
+    def _write_new_verdict(self, trainer: Trainer) -> None:
         diagnosis = self.diagnosis
         if diagnosis.verdict != self._verdict:
             self._verdict = diagnosis.verdict.value

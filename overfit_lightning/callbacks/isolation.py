@@ -146,7 +146,9 @@ class Snapshot:
             self._note_dict(item, skip=frozenset())
         elif isinstance(item, list | deque | set):
             self._undo.append(partial(_refill, item, list(item)))
-            self._follow(None if isinstance(item, set) else item, enumerate(item), len(item))
+            # A module's own record of its losses may be long, and holds only numbers.
+            if any(_kind(cls) is not _Kind.INERT for cls in set(map(type, item))):
+                self._follow(None if isinstance(item, set) else item, enumerate(item), len(item))
         elif isinstance(item, tuple):
             self._follow(None, enumerate(item), len(item))
 

@@ -19,6 +19,7 @@ from overfit_lightning.callbacks.knobs import Knobs
 from overfit_lightning.callbacks.patterns import listed
 from overfit_lightning.callbacks.run_length import Interval
 from overfit_lightning.callbacks.steering import FeedbackSteering, ScheduleSteering, Steering
+from overfit_lightning.callbacks.stored import packed_rows
 from overfit_lightning.callbacks.watcher import Reading, Watcher
 from overfit_lightning.curves.adaptive import Adaptive
 from overfit_lightning.curves.arguments import require_choice, require_number
@@ -96,6 +97,11 @@ class Steerer(Watcher):
             state["adaptive"] = super()._save() | adaptive
         return state
 
+    def _for_checkpoint(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        if "adaptive" not in state:
+            return {}
+        return {"adaptive": state["adaptive"] | {"moves": packed_rows(self.moves)}}
+
     def _load(self, state: dict[str, Any]) -> None:
         self._knobs.bases, self._steering.value = dict(state["bases"]), state["value"]
         if self._feedback and "adaptive" in state:
@@ -133,6 +139,18 @@ class Steerer(Watcher):
         # By epoch too, since a resumed run can skip on_train_epoch_start.
         for steerer in self._team or ():
             steerer._advance(trainer, pl_module)
+            # After one step, since the module's own hooks may set its mode.
+            if batch_idx <= 1 and trainer.fit_loop.total_batch_idx == 1:
+                steerer._require_active_dropout(trainer)
+
+    def _require_active_dropout(self, trainer: Trainer) -> None:
+        dropout = self._knobs.dropout
+        if dropout and not any(site.layer.training for site in dropout.sites.values()):
+            self._warn(
+                trainer,
+                "its dropout layers are in eval mode, as from_pretrained leaves them, so their "
+                "rates have no effect. Call .train() on the model before the fit.",
+            )
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         if (decay := self._knobs.decay) is not None and decay.is_stale(trainer):

@@ -14,6 +14,7 @@ from overfit_lightning.callbacks.feedback import Probe
 from overfit_lightning.callbacks.knobs import Knobs
 from overfit_lightning.callbacks.pretrained import looks_pretrained
 from overfit_lightning.callbacks.run_length import Interval
+from overfit_lightning.callbacks.stored import unpacked_rows
 from overfit_lightning.callbacks.watcher import Reading
 from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
 from overfit_lightning.curves.history import as_loss
@@ -139,7 +140,7 @@ class FeedbackSteering(Steering):
 
     def load(self, state: dict[str, Any]) -> None:
         self._controller = Controller(**state["controller"])
-        self._peaks, self.moves = dict(state["peaks"]), list(state["moves"])
+        self._peaks, self.moves = dict(state["peaks"]), unpacked_rows(state["moves"])
         self._decided_at, self._first_score = state["decided_at"], state["first_score"]
 
     @property

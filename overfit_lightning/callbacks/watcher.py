@@ -40,7 +40,7 @@ class Reading:
 class Watcher(OverfitCallback):
     """Finds the monitored metric, and calls ``_on_check`` once for each real validation."""
 
-    _LIVE: ClassVar[tuple[str, ...]] = (*OverfitCallback._LIVE, "_stale", "_sharers")
+    _LIVE: ClassVar[tuple[str, ...]] = ("_stale", "_sharers")
     # The logged values from before this validation; None unless a check is under way.
     _stale: dict[str, Tensor] | None
     # The fit's first watcher reads each training step for all, which saves hook calls.

@@ -40,7 +40,7 @@ class WeightPenalty(StatelessCallback):
         verbose: Print which parameters were found.
     """
 
-    _LIVE: ClassVar[tuple[str, ...]] = (*StatelessCallback._LIVE, "_penalised", "_hooks")
+    _LIVE: ClassVar[tuple[str, ...]] = ("_penalised", "_hooks")
     _penalised: dict[int, nn.Parameter] | None
     _hooks: dict[int, RemovableHandle] | None
 

@@ -40,6 +40,9 @@ class Forecast(Rule):
     def start(self) -> None:
         self._progress = Progress()
 
+    def recall(self, history: History, plan: Plan) -> None:
+        self._progress.add(history)
+
     def reason_to_stop(self, history: History, plan: Plan) -> str | None:
         progress = self._progress
         progress.add(history)

@@ -179,6 +179,8 @@ def require_history(history: object) -> None:
 
 def _numbers(name: str, values: Iterable[Any] | None) -> list[float]:
     try:
+        if hasattr(values, "tolist"):  # reading a tensor number by number is slow
+            values = values.tolist()  # type: ignore[union-attr]
         return [] if values is None else [math.nan if x is None else float(x) for x in values]
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be a flat sequence of numbers: {error}.") from error

@@ -27,6 +27,16 @@ class Referee:
             self._rule = copy.deepcopy(self._rule)
             self._rule.start()
 
+    def catch_up(self, recorded: History, plan: Plan) -> None:
+        """Show the rule the checks from before a resume."""
+        for check in map(recorded.check_at, range(len(recorded))):
+            if not isinstance(self._rule, Rule):
+                self.add(check, plan)
+                continue
+            self.history.append(check)
+            if self.history.is_finite_at(-1):
+                self._rule.recall(self.history, plan)
+
     def add(self, check: Check, plan: Plan) -> str | None:
         """Record the next check, and give the reason to stop after it, if there is one."""
         history = self.history

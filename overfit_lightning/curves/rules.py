@@ -25,6 +25,10 @@ class Rule(ABC):
     def reason_to_stop(self, history: History, plan: Plan) -> str | None:
         """Called once for each finite check, in order; ``history`` ends with that check."""
 
+    def recall(self, history: History, plan: Plan) -> None:
+        """Called instead of ``reason_to_stop`` for each recorded check of a resumed run."""
+        self.reason_to_stop(history, plan)
+
 
 @dataclass
 class Patience(Rule):
