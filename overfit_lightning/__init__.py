@@ -26,35 +26,55 @@ if TYPE_CHECKING:
     from overfit_lightning.scoring.temperature import TemperatureResult, fit_temperature
     from overfit_lightning.scoring.threshold_result import ThresholdResult
     from overfit_lightning.scoring.thresholds import tune_threshold
+    from overfit_lightning.studies.bags import Bagging, bagging
+    from overfit_lightning.studies.boosts import Boosting, boosting
     from overfit_lightning.studies.boundary import plot_decision_boundary
+    from overfit_lightning.studies.complexity import ValidationCurve, validation_curve
     from overfit_lightning.studies.cross_validation import CrossValidation, cross_validate
+    from overfit_lightning.studies.ensemble import Ensemble
+    from overfit_lightning.studies.features import FeatureSelection, select_features
+    from overfit_lightning.studies.learning import LearningCurve, learning_curve
     from overfit_lightning.studies.search_result import Search
     from overfit_lightning.studies.searching import search
+    from overfit_lightning.studies.suspects import SuspectRows, suspect_rows
+    from overfit_lightning.studies.variance import BiasVariance, bias_variance
 
 __all__ = [
     "Augment",
     "AutoRegularizer",
+    "Bagging",
+    "BiasVariance",
+    "Boosting",
     "CrossValidation",
     "Diagnosis",
     "DivergenceEarlyStopping",
     "DropoutScheduler",
+    "Ensemble",
+    "FeatureSelection",
     "GapMonitor",
     "History",
     "InputNoise",
+    "LearningCurve",
     "Mixup",
     "OverfitWarning",
     "Search",
+    "SuspectRows",
     "TemperatureResult",
     "ThresholdResult",
     "ThresholdTuner",
+    "ValidationCurve",
     "Verdict",
     "WeightAverager",
     "WeightDecayScheduler",
     "WeightPenalty",
+    "bagging",
+    "bias_variance",
+    "boosting",
     "cross_validate",
     "diagnose",
     "fit_temperature",
     "guard",
+    "learning_curve",
     "plot_decision_boundary",
     "plot_history",
     "read_log",
@@ -63,11 +83,29 @@ __all__ = [
     "rules",
     "schedules",
     "search",
+    "select_features",
+    "suspect_rows",
     "tune_threshold",
+    "validation_curve",
 ]
 
 # These take seconds to import, which work on recorded curves should not pay.
 _LAZY = {
+    "Bagging": "studies.bags",
+    "bagging": "studies.bags",
+    "Boosting": "studies.boosts",
+    "boosting": "studies.boosts",
+    "BiasVariance": "studies.variance",
+    "bias_variance": "studies.variance",
+    "ValidationCurve": "studies.complexity",
+    "validation_curve": "studies.complexity",
+    "LearningCurve": "studies.learning",
+    "learning_curve": "studies.learning",
+    "FeatureSelection": "studies.features",
+    "select_features": "studies.features",
+    "SuspectRows": "studies.suspects",
+    "suspect_rows": "studies.suspects",
+    "Ensemble": "studies.ensemble",
     "CrossValidation": "studies.cross_validation",
     "cross_validate": "studies.cross_validation",
     "Search": "studies.search_result",

@@ -99,7 +99,7 @@ class OwnStopper(Spy):
         (Spy, [], False),
         (Spy, [ol.WeightPenalty(l1=1e-4), ol.DropoutScheduler(ol.schedules.Constant(0.1))], False),
         (Spy, [EarlyStopping("val_loss")], True),
-        (Spy, [ModelCheckpoint("saved", monitor="val_loss")], True),
+        (Spy, [ModelCheckpoint(monitor="val_loss")], True),
         (Spy, ol.guard(), True),
         (Plateau, [], True),
         (OwnStopper, [], True),

@@ -14,6 +14,7 @@ import torch
 from sklearn.tree import DecisionTreeClassifier
 from studied import Net, Rows, cross_validate, search, table
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import overfit_lightning as ol
 from overfit_lightning.runners import job_runner
@@ -46,7 +47,7 @@ def killed_at(moment, work):
             if next(moments) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        torch.optim.optimizer.register_optimizer_step_post_hook(tick)
+        register_optimizer_step_post_hook(tick)
         os.fsync = lambda file: (tick(), fsync(file), tick())
         work()
     finally:

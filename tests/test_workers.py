@@ -57,6 +57,9 @@ def test_the_same_call_runs_on_ray(monkeypatch):
     ray = pytest.importorskip("ray")
     from ray.util.joblib import register_ray
 
+    # That server asks cloud metadata addresses where it runs, even with usage stats off.
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+
     class Remote(Net):
         def configure_optimizers(self):
             self.process = os.getpid()

@@ -132,15 +132,17 @@ class Data:
             self.view.prepare_for(model, dtype)
         if self._dataset is not None or self._pair is None:
             return
-        inputs = self._pair[0]
-        if not isinstance(inputs, Tensor):
-            inputs = torch.from_numpy(np.require(_numbers(inputs), requirements=["C", "W"]))
-            takes_indices = any(is_a(x, "Embedding", "EmbeddingBag") for x in model.modules())
-            inputs = inputs if takes_indices else inputs.to(dtype)
-        if inputs.is_floating_point():
-            inputs = inputs.to(dtype)
-            self._require_finite(inputs)
+        inputs = network_inputs(self._pair[0], model, dtype)
+        self._require_finite(inputs)
         self._dataset = TensorDataset(inputs, as_targets(self.network_targets, dtype))
+
+    def column_count(self) -> int:
+        if self.factory is not None:
+            raise TypeError("This needs the data as (X, y), or as a dataset of such pairs.")
+        shape = np.shape(self._dataset[0][0]) if self._pair is None else self._pair[0].shape[1:]
+        if len(shape) != 1:
+            raise ValueError(f"This needs a table, and each row of X has shape {tuple(shape)}.")
+        return shape[0]
 
     @property
     def source(self) -> Any:
@@ -176,6 +178,20 @@ def as_array(values: Any) -> np.ndarray:
     if array.dtype == object and not pd.isna(array).any():
         return np.array(array.tolist())
     return array
+
+
+def network_inputs(inputs: Any, model: nn.Module, dtype: torch.dtype) -> Tensor:
+    """Whole numbers stay so in a tensor, and in an array if the network looks them up."""
+    keeps_whole = isinstance(inputs, Tensor)
+    if not keeps_whole:
+        inputs = torch.from_numpy(np.require(as_numeric(inputs), requirements=["C", "W"]))
+        keeps_whole = any(is_a(layer, "Embedding", "EmbeddingBag") for layer in model.modules())
+    return inputs if keeps_whole and not inputs.is_floating_point() else inputs.to(dtype)
+
+
+def weight_type(model: nn.Module) -> torch.dtype:
+    types = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    return next(types, torch.get_default_dtype())
 
 
 def as_targets(values: Any, dtype: torch.dtype) -> Tensor:
@@ -238,7 +254,7 @@ def _read_targets(dataset: Any) -> np.ndarray | None:
     return np.stack(targets)
 
 
-def _numbers(inputs: Any) -> np.ndarray:
+def as_numeric(inputs: Any) -> np.ndarray:
     if isinstance(inputs, pd.DataFrame):
         if len(others := inputs.select_dtypes(exclude=["number", "bool"]).columns):
             raise ValueError(

@@ -37,7 +37,7 @@ def load_fitted_state(module: Any, state: dict[str, Any]) -> Any:
     for path, attributes in state["attributes"].items():
         for name, value in attributes.items():
             setattr(module.get_submodule(path), name, value)
-    return module
+    return module.eval()
 
 
 def _differ_in_type(module: nn.Module, weights: dict[str, Any]) -> bool:

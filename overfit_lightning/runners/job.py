@@ -52,6 +52,7 @@ class Outcome:
         returned: The name of the loss that ``validation_step`` returns, if it does.
         validated: Whether the fit kept rows aside to validate on.
         epochs: The epochs trained; 0 for an estimator.
+        size: The numbers that the model fitted: weights, coefficients or leaves; 0 if unknown.
         model: The fitted model, if it is at hand.
         error: The traceback of a job that failed.
     """
@@ -63,6 +64,7 @@ class Outcome:
     returned: str | None = None
     validated: bool = False
     epochs: int = 0
+    size: int = 0
     model: Any = None
     error: str | None = None
 

@@ -24,7 +24,7 @@ from overfit_lightning.curves.arguments import (
 )
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.runners import fingerprint
-from overfit_lightning.runners.data import Data, number_groups
+from overfit_lightning.runners.data import Data, number_groups, weight_type
 from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.fitted_state import load_fitted_state
 from overfit_lightning.runners.job import Job, Outcome, Watched
@@ -144,7 +144,7 @@ class JobRunner:
             validation_size, monitor,
         )  # fmt: skip
         self.seed, self.folder = int(seed), None if folder is None else Path(folder).expanduser()
-        self._mode, self._n_jobs, self._choice, self._progress = mode, n_jobs, runner, progress
+        self._mode, self.n_jobs, self._choice, self._progress = mode, n_jobs, runner, progress
         self._watched: Watched | None = None
         self._study: dict[str, Any] = {}
         self._store: Store | None = None
@@ -224,7 +224,7 @@ class JobRunner:
 
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
         tasks = sort_into_tasks(jobs, [self._route(job) for job in jobs])
-        results = run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self._n_jobs)
+        results = run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self.n_jobs)
         with closing(results):
             yield from ((task.jobs[place], outcome) for task, place, outcome in results)
 
@@ -253,9 +253,8 @@ class JobRunner:
         if self._devices:
             return
         self._devices = devices_for(model, options)
-        weights = (x.dtype for x in model.parameters() if x.is_floating_point())
         is_double = str(options.get("precision")).startswith("64")
-        dtype = torch.float64 if is_double else next(weights, torch.get_default_dtype())
+        dtype = torch.float64 if is_double else weight_type(model)
         for data in filter(None, (self.data, self.setup.test_data)):
             data.prepare_for(model, dtype)
 

@@ -4,7 +4,6 @@ import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType
 from typing import Any
 
 import lightning.pytorch
@@ -114,12 +113,16 @@ def _schedulers_of(module: Any) -> list[Any] | None:
 
 
 def mentioned_by(module: Any) -> set[Any]:
-    """The names and constants in the methods that the user wrote."""
-    base = namespace_of(module).LightningModule
-    classes = [cls for cls in type(module).__mro__ if cls not in base.__mro__]
-    members = [
-        inspect.unwrap(x) for c in classes for x in vars(c).values() if inspect.isfunction(x)
-    ]
-    codes: list[CodeType] = [member.__code__ for member in members if inspect.isfunction(member)]
-    words = {word for code in codes for word in (*code.co_names, *code.co_consts)}
+    """The names and constants in the user's own methods, without those that are overridden."""
+    library = namespace_of(module).LightningModule.__mro__
+    words: set[Any] = set()
+    replaced: set[str] = set()
+    for cls in (cls for cls in type(module).__mro__ if cls not in library):
+        for name, method in vars(cls).items():
+            if name in replaced or not inspect.isfunction(method):
+                continue
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            words |= {*code.co_names, *code.co_consts}
+            if name not in code.co_names:  # as it is when it calls the one that it overrides
+                replaced.add(name)
     return words | {key for word in words if isinstance(word, tuple) for key in word}

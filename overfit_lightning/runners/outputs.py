@@ -1,7 +1,7 @@
 """What a network's outputs mean: classes or values, and logits or probabilities."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from overfit_lightning.scoring.arrays import are_distributions, are_probabilitie
 # "binary" is one yes or no for each output, so it covers several labels too.
 TaskKind = Literal["multiclass", "binary", "regression"]
 OutputKind = Literal["logits", "probabilities", "values"]
+Values = TypeVar("Values", np.ndarray, Tensor)
 TASKS = ("multiclass", "binary", "regression")
 
 _SQUARED = {"mse_loss", "MSELoss"}
@@ -59,6 +60,10 @@ def without_logits(outputs: Tensor, task: TaskKind, kind: OutputKind) -> Tensor:
     if kind != "logits":
         return outputs
     return outputs.softmax(1) if task == "multiclass" else outputs.sigmoid()
+
+
+def without_lone_column(values: Values) -> Values:
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def watch_last_layer(forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:

@@ -49,6 +49,18 @@ def class_probabilities(estimator: Any, inputs: Any, classes: np.ndarray) -> np.
     return probabilities
 
 
+def estimator_size(estimator: Any) -> int:
+    if hasattr(estimator, "steps"):
+        return estimator_size(estimator[-1])
+    if hasattr(estimator, "tree_"):
+        return int(estimator.tree_.n_leaves)
+    if hasattr(estimator, "estimators_"):
+        parts = estimator.estimators_
+        return sum(map(estimator_size, parts.ravel() if isinstance(parts, np.ndarray) else parts))
+    parts = (getattr(estimator, f"{x}_", []) for x in ("coef", "intercept", "coefs", "intercepts"))
+    return sum(np.size(x) for part in parts for x in (part if isinstance(part, list) else [part]))
+
+
 def _score(estimator: Any, inputs: Any, targets: np.ndarray, setup: Setup) -> Scores:
     predicted = estimator.predict(inputs)
     if not is_classifier(estimator):

@@ -96,14 +96,20 @@ class Splitter:
         """A draw with replacement, and the rows that it missed."""
         unit_of, strata = self._units(rows)
         if self.ordered and self.groups is None:
-            # Neighbours are alike, so whole stretches are drawn.
-            unit_of = np.arange(len(rows)) // max(round(len(rows) ** (1 / 3)), self.gap, 1)
-            strata = np.zeros(unit_of[-1] + 1, int)
+            unit_of = self.units(rows)
+            strata = np.zeros(unit_of.max() + 1, int)
         order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
         starts = np.cumsum(sizes) - sizes
         drawn = order[starts[strata] + np.random.default_rng(seed).integers(sizes[strata])]
         copies = np.bincount(drawn, minlength=len(strata))[unit_of]
         return np.repeat(rows, copies), rows[copies == 0]
+
+    def units(self, rows: Rows) -> np.ndarray:
+        """A number for each row, shared by those that are alike: a group, or a stretch of time."""
+        unit_of = self._units(rows)[0]
+        if self.ordered and self.groups is None:
+            return unit_of // max(round(len(rows) ** (1 / 3)), self.gap, 1)
+        return unit_of
 
     def sample(self, rows: Rows, share: float, seed: int) -> Rows:
         """A share of the rows: the latest, if they are in time order."""

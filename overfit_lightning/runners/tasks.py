@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from overfit_lightning.callbacks.isolation import private_randomness
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_options
@@ -14,7 +15,7 @@ from overfit_lightning.runners.fast.runner import FastRunner, even_parts, stack_
 from overfit_lightning.runners.job import Job, Outcome, RunnerName
 from overfit_lightning.runners.needs import NotServed
 from overfit_lightning.runners.setup import Setup, is_estimator
-from overfit_lightning.runners.sklearn_runner import run_estimator
+from overfit_lightning.runners.sklearn_runner import estimator_size, run_estimator
 from overfit_lightning.runners.trainer_runner import run_with_trainer
 
 RunnerChoice = Literal["auto", "trainer", "stacked"]
@@ -84,11 +85,20 @@ def run_task(
         for job, outcome in results:
             if not isinstance(outcome, Outcome):
                 outcome = _run_plainly(setup, job, task.runner, device, choice, outcome)
-            yield task.jobs.index(job), outcome if job.keeps_model else replace(outcome, model=None)
+            yield task.jobs.index(job), _finished(job, outcome)
 
 
 def refuse_fast_path(reason: object) -> ValueError:
     return ValueError(f"runner='stacked' cannot be used: {reason}. Pass runner='auto'.")
+
+
+def _finished(job: Job, outcome: Outcome) -> Outcome:
+    if isinstance(model := outcome.model, nn.Module):
+        weights = (x for x in model.eval().parameters() if not nn.parameter.is_lazy(x))
+        size = sum(weight.numel() for weight in weights if weight.requires_grad)
+    else:
+        size = estimator_size(model)
+    return replace(outcome, size=size, model=model if job.keeps_model else None)
 
 
 def _run_plainly(

@@ -63,7 +63,7 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
             scores[part] = listener.scores
     model.trainer = None
     return Outcome(
-        "trainer", reason, scores, listener.modes, listener.returned, validates, epochs, model
+        "trainer", reason, scores, listener.modes, listener.returned, validates, epochs, model=model
     )
 
 

@@ -7,6 +7,9 @@ import numpy as np
 from scipy import special
 
 CONFIDENCE = 0.95
+# Where scored rows also train, or choose, the models that score the others, their errors are
+# correlated in pairs. That at most doubles the variance of the mean.
+SHARED_TRAINING_ROWS = 2.0
 
 
 class Estimate(NamedTuple):

@@ -17,9 +17,10 @@ from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
 from overfit_lightning.runners.outputs import OutputKind, TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.intervals import Estimate
+from overfit_lightning.studies.ensemble import Combine, Ensemble
 from overfit_lightning.studies.folds import Folds, Trial, follow_time_order
 from overfit_lightning.studies.hparams import write_hparams
-from overfit_lightning.studies.predictor import Predictor, mean_by_row
+from overfit_lightning.studies.predictor import Predictor, RowMeans
 from overfit_lightning.studies.result import HELD, StudyResult, how_it_ran
 
 
@@ -69,18 +70,34 @@ class CrossValidation(StudyResult):
 
         Rows that no fold held out are NaN. Rows that several did get the mean.
         """
-        parts = [
-            (job.scored[HELD_OUT], self.predictor.outputs(job, outcome, job.scored[HELD_OUT]))
-            for job, outcome in zip(self.trial.jobs, self._fitted, strict=True)
-            if not outcome.error
-        ]
-        return mean_by_row(parts, self.predictor.runner.data.count)
+        means = RowMeans(self.predictor.runner.data.count)
+        for job, outcome in zip(self.trial.jobs, self._fitted, strict=True):
+            if not outcome.error:
+                rows = job.scored[HELD_OUT]
+                means.add(rows, self.predictor.outputs(job, outcome, rows))
+        return means.result()
+
+    @property
+    def probabilities_or_values(self) -> np.ndarray:
+        """``predictions``, after softmax or sigmoid if they are logits."""
+        return self.predictor.without_logits(self.predictions)
 
     @property
     def prediction_kind(self) -> OutputKind:
         """Whether ``predictions`` are ``"logits"``, ``"probabilities"`` or ``"values"``."""
         _ = self.predictions
         return self.predictor.kind
+
+    def ensemble(self, combine: Combine = "mean") -> Ensemble:
+        """The fold models as one."""
+        self.predictor.require_one_scaling("An ensemble")
+        if any(job.columns is not None for job in self.trial.jobs):
+            raise ValueError("These fold models take different columns, so they cannot be joined.")
+        pairs = [
+            pair for pair in zip(self.trial.jobs, self._fitted, strict=True) if not pair[1].error
+        ]
+        self.predictor.outputs(*pairs[0], pairs[0][0].scored[HELD_OUT])
+        return self.predictor.ensemble([x for x, _ in pairs], [x for _, x in pairs], combine)
 
     def plot(self) -> Figure:
         """Each fold's training and held-out score, with the mean and its interval."""
@@ -142,8 +159,7 @@ def summarise(folds: Folds, trial: Trial, predictor: Predictor) -> CrossValidati
     names = dict.fromkeys(name for outcome in finished for name in outcome.scores[HELD_OUT])
     rows, by_fold = {}, {}
     for name in names:
-        mode = watched.mode if name == watched.name else finished[0].mode_of(name)
-        sign = {"min": 1, "max": -1, None: np.nan}[mode]
+        sign = folds.sign_of(name, finished[0])
         train, (mean, low, high) = (
             folds.estimate(trial, name, TRAIN).mean,
             folds.estimate(trial, name),

@@ -37,7 +37,8 @@ class Folds:
 
     def __init__(self, runner: JobRunner, cv: Any, rows: Rows | None = None) -> None:
         self.runner, splitter = runner, runner.splitter
-        self.pairs = splitter.folds(cv, splitter.rows if rows is None else rows, runner.seed)
+        self.rows = splitter.rows if rows is None else rows
+        self.pairs = splitter.folds(cv, self.rows, runner.seed)
         self._blocks: dict[str, Rows] = {}
         if len(self.pairs) == 1:
             blocks = splitter.blocks(self.pairs[0][1], BLOCKS, runner.seed)
@@ -86,6 +87,12 @@ class Folds:
         if self._blocks and part == HELD_OUT and len(scores):
             return corrected_mean(self.replicates(trial, name)).around(float(scores[0]))
         return self.mean_of(scores)
+
+    def sign_of(self, name: str, outcome: Outcome) -> float:
+        """The factor that makes lower values of a metric better; NaN if that is unknown."""
+        watched = self.runner.watched
+        mode = watched.mode if name == watched.name else outcome.mode_of(name)
+        return {"min": 1, "max": -1, None: np.nan}[mode]
 
     def mean_of(self, replicates: np.ndarray) -> Estimate:
         return corrected_mean(replicates, self._overlap)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,10 @@ from overfit_lightning.runners.outputs import (
     task_by_loss,
     task_by_targets,
     without_logits,
+    without_lone_column,
 )
 from overfit_lightning.runners.predict import Predict, predict_rows
+from overfit_lightning.studies.ensemble import Combine, Ensemble
 
 
 class Predictor:
@@ -40,7 +43,7 @@ class Predictor:
         outputs, is_linear = predict_rows(
             runner.setup, job, outcome, rows, runner.device, self.predict, part
         )
-        outputs = _without_lone_column(outputs)
+        outputs = without_lone_column(outputs)
         self._is_network = isinstance(model, nn.Module)
         if not hasattr(self, "task"):
             self.task = self._given_task or self._find_task(model, outputs)
@@ -61,7 +64,7 @@ class Predictor:
             raise ValueError("This needs each row's target. Pass them as `labels=`.")
         if not self._is_network and self.task != "regression":
             return np.searchsorted(self.classes, data.arrays[1].ravel())
-        targets = _without_lone_column(targets)
+        targets = without_lone_column(targets)
         if self.task == "multiclass":
             return targets.argmax(1) if targets.ndim == 2 else targets.astype(np.int64)
         return targets
@@ -75,6 +78,26 @@ class Predictor:
         is_encoded = data.classes is not None and data.classes.dtype.kind not in "iuf"
         return data.classes if is_encoded else np.array([])  # type: ignore[return-value]
 
+    def require_one_scaling(self, what: str) -> None:
+        if self.runner.data.factory is not None:
+            raise ValueError(
+                f"{what} needs a dataset or (X, y). With a data module for each member, each "
+                "could expect inputs that are scaled in another way."
+            )
+
+    def ensemble(
+        self, jobs: Sequence[Job], outcomes: Sequence[Outcome], combine: Combine, **options: Any
+    ) -> Ensemble:
+        """Of models at hand, once one has predicted."""
+        known: dict[str, Any] = {
+            "task": self.task,
+            "classes": self.classes,
+            "predict": self.predict,
+        }
+        ensemble = Ensemble([outcome.model for outcome in outcomes], combine, **known | options)
+        ensemble.member_params = [self.runner.setup.model_params(job) for job in jobs]
+        return ensemble
+
     def _find_task(self, model: object, outputs: np.ndarray) -> TaskKind:
         if not isinstance(model, nn.Module):
             if not is_classifier(model):
@@ -85,16 +108,25 @@ class Predictor:
         return task_by_targets(model, outputs, targets)
 
 
-def mean_by_row(parts: Sequence[tuple[Rows, np.ndarray]], count: int) -> np.ndarray:
-    """Predictions for some rows each, as one array in the order of the rows; NaN where none."""
-    like = parts[0][1]
-    total = np.zeros((count, *like.shape[1:]), np.result_type(like, np.float32))
-    times = np.zeros((count, *[1] * (like.ndim - 1)), total.dtype)
-    for rows, predictions in parts:
-        total[rows] += predictions
-        times[rows] += 1
-    return np.divide(total, times, out=np.full_like(total, np.nan), where=times != 0)
+class RowMeans:
+    """The mean of the predictions that each row has had so far."""
 
+    def __init__(self, count: int) -> None:
+        self._times = np.zeros(count, int)
+        self._total: Any = None
 
-def _without_lone_column(values: np.ndarray) -> np.ndarray:
-    return values[:, 0] if values.shape[1:] == (1,) else values
+    @property
+    def rows(self) -> Rows:
+        return np.flatnonzero(self._times)
+
+    def add(self, rows: Rows, predictions: np.ndarray) -> None:
+        if self._total is None:
+            shape = len(self._times), *predictions.shape[1:]
+            self._total = np.zeros(shape, np.result_type(predictions, np.float32))
+        self._total[rows] += predictions
+        self._times[rows] += 1
+
+    def result(self) -> np.ndarray:
+        """In the order of the rows; NaN for those that have had none."""
+        times = np.where(self._times, self._times, np.nan).astype(self._total.dtype)
+        return (self._total.T / times).T

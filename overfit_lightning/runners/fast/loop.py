@@ -99,5 +99,5 @@ def _outcome(member: Member, tallies: dict[str, Tallied], description: str) -> O
         last.returned,
         member.validates,
         member.epochs,
-        member.model.cpu(),
+        model=member.model.cpu(),
     )

@@ -1,0 +1,139 @@
+"""The rounds of boosting: what each member is fitted to, and its weight in the whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
+from overfit_lightning.runners.setup import DEFAULT_VALIDATION_SIZE
+from overfit_lightning.studies import judging
+from overfit_lightning.studies.folds import MEMBER_SEED
+from overfit_lightning.studies.predictor import Predictor
+
+
+class Chain:
+    """One boosted model in the making. Its first member is an ordinary fit.
+
+    Classes are boosted by SAMME (Zhu et al. 2009) with resampling, and values by fitting the
+    residuals. A member that needs validation splits its own rows, and never sees ``validation``.
+
+    Attributes:
+        train_errors: The mean error on the training rows after each member.
+        errors: The error on each validation row after each member.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        rows: Rows,
+        params: Mapping[str, Any] | None,
+        shrinkage: float,
+        seed: int,
+        holdout: float = DEFAULT_VALIDATION_SIZE,
+    ) -> None:
+        self._predictor, self._params, self._seed = predictor, dict(params or {}), seed
+        self._shrinkage = shrinkage
+        self.train, self.validation = predictor.runner.splitter.holdout(rows, holdout, seed)
+        self.jobs: list[Job] = []
+        self.outcomes: list[Outcome] = []
+        self.weights: list[float] = []
+        self.offsets: list[Any] = []
+        self.train_errors: list[float] = []
+        self.errors: list[np.ndarray] = []
+        self._rows = np.concatenate([self.train, self.validation])
+        self._emphasis = np.full(len(self.train), 1 / len(self.train))
+        self._total: Any = 0.0
+        self._centre, self._scale = 0.0, 1.0
+
+    @property
+    def kept(self) -> int:
+        """The number of members that validates best."""
+        return int(np.argmin(np.nan_to_num(np.mean(self.errors, 1), nan=np.inf))) + 1
+
+    def next_job(self) -> Job:
+        job = Job(self._params, derive_seed(self._seed, MEMBER_SEED, len(self.jobs)), self.train)
+        if not self.jobs:
+            return job
+        if self._predictor.task != "regression":
+            generator = np.random.default_rng(job.seed)
+            return replace(
+                job, train=generator.choice(self.train, len(self.train), p=self._emphasis)
+            )
+        residuals = self._predictor.targets()[self.train] - self._total[: len(self.train)]
+        # Standardised, since a network with settings made for the targets learns small ones badly.
+        self._centre = residuals.mean(0)
+        self._scale = float((residuals - self._centre).std()) or 1.0
+        targets = np.zeros(self._predictor.targets().shape)
+        targets[self.train] = (residuals - self._centre) / self._scale
+        return replace(
+            job, targets=targets.reshape(np.asarray(self._predictor.runner.data.targets).shape)
+        )
+
+    def add(self, job: Job, outcome: Outcome) -> None:
+        predictor, trained = self._predictor, len(self.train)
+        own = predictor.calibrated(job, outcome, self._rows)
+        targets, task = predictor.targets()[self._rows], predictor.task
+        if task == "regression":
+            shrinkage = self._shrinkage if self.jobs else 1.0
+            self.weights.append(shrinkage * self._scale)
+            self.offsets.append(shrinkage * self._centre + np.zeros(own.shape[1:]))
+        else:
+            self.weights.append(self._reweigh(own[:trained], targets[:trained]))
+            self.offsets.append(0.0)
+        self.jobs.append(job)
+        self.outcomes.append(outcome)
+        self._total = self._total + self._share(len(self.jobs) - 1, own)
+        errors = judging.row_errors(self._whole(self._total, len(self.jobs)), targets, task).numpy()
+        self.train_errors.append(float(errors[:trained].mean()))
+        self.errors.append(errors[trained:])
+
+    def predictions(self, rows: Rows, part: str) -> np.ndarray:
+        """Of the members that are kept."""
+        pairs = list(zip(self.jobs, self.outcomes, strict=True))[: self.kept]
+        each = (self._predictor.calibrated(*pair, rows, part) for pair in pairs)
+        return self._whole(sum(self._share(*numbered) for numbered in enumerate(each)), self.kept)
+
+    def _share(self, member: int, predictions: np.ndarray) -> np.ndarray:
+        if (task := self._predictor.task) != "regression":
+            predictions = judging.as_votes(torch.from_numpy(predictions), task).numpy()
+        return self.weights[member] * predictions + self.offsets[member]
+
+    def _whole(self, total: Any, members: int) -> np.ndarray:
+        return (
+            total if self._predictor.task == "regression" else total / sum(self.weights[:members])
+        )
+
+    def _reweigh(self, probabilities: np.ndarray, targets: np.ndarray) -> float:
+        task = self._predictor.task
+        if targets.ndim > 1:
+            raise ValueError("Boosting needs one class for each row, not several labels.")
+        wrong = judging.row_errors(probabilities, targets, task).numpy()
+        least = 0.5 / len(wrong)
+        error = float(np.clip(self._emphasis @ wrong, least, 1 - least))
+        classes = probabilities.shape[1] if task == "multiclass" else 2
+        weight = self._shrinkage * float(np.log((1 - error) / error * (classes - 1)))
+        # A member no better than chance gets next to no say, and the next starts afresh.
+        self._emphasis = self._emphasis * np.exp(weight * wrong) if weight > 0 else 1 + 0 * wrong
+        self._emphasis /= self._emphasis.sum()
+        return max(weight, 1e-9)
+
+
+def grow(chains: Sequence[Chain], members: int, patience: int) -> tuple[list[Job], list[Outcome]]:
+    """Add members to all the chains, a round at a time. Gives every job with its outcome."""
+    runner, growing = chains[0]._predictor.runner, list(chains)
+    every_job, every_outcome = [], []
+    while growing:
+        jobs = [chain.next_job() for chain in growing]
+        outcomes = runner.with_models(jobs, runner.run(jobs))
+        every_job += jobs
+        every_outcome += outcomes
+        for chain, job, outcome in zip(list(growing), jobs, outcomes, strict=True):
+            if not outcome.error:
+                chain.add(job, outcome)
+            has_broken = outcome.error or not np.isfinite(chain.train_errors[-1])
+            if has_broken or len(chain.jobs) >= min(members, chain.kept + patience):
+                growing.remove(chain)
+    return every_job, every_outcome
