@@ -11,7 +11,7 @@ from torch import nn
 
 import overfit_lightning as ol
 
-max_epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+max_epochs = int(sys.argv[1]) if len(sys.argv) > 1 else 80
 
 
 class Regressor(L.LightningModule):
@@ -30,7 +30,7 @@ class Regressor(L.LightningModule):
 
 
 def friedman(rows, seed):
-    X, y = make_friedman1(rows, noise=1.0, random_state=seed)
+    X, y = make_friedman1(rows, noise=2.0, random_state=seed)
     return (X - 0.5) * 3.5, (y - 14) / 5
 
 
@@ -43,7 +43,7 @@ methods = {"one network": None, "bagging": "bagging", "boosting": "boosting"}
 figure = Figure(figsize=(9, 4), layout="constrained")
 for panel, hidden in zip(figure.subplots(1, 2, sharey=True), (2, 64), strict=True):
     parts = [
-        ol.bias_variance(Regressor, train, 10, ensemble=x, params={"hidden": hidden}, **options)
+        ol.bias_variance(Regressor, train, 6, ensemble=x, params={"hidden": hidden}, **options)
         for x in methods.values()
     ]
     for name, result in zip(methods, parts, strict=True):
@@ -51,7 +51,7 @@ for panel, hidden in zip(figure.subplots(1, 2, sharey=True), (2, 64), strict=Tru
     bias, variance = [x.bias for x in parts], [x.variance for x in parts]
     panel.bar(list(methods), bias, color="#0072b2", label="bias and noise")
     bars = panel.bar(list(methods), variance, bottom=bias, color="#d55e00", label="variance")
-    panel.bar_label(bars, fmt="%.3f")
+    panel.bar_label(bars, [f"{x.loss:.3f}" for x in parts])
     panel.set_title(f"{hidden} hidden units", loc="left")
     panel.margins(y=0.1)
 

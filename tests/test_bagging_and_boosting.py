@@ -136,6 +136,11 @@ def test_bagging_lowers_variance_and_boosting_lowers_bias():
     assert study(shallow, ensemble="boosting").bias < 0.6 * study(shallow).bias
 
 
+def test_boosted_networks_predict_a_test_set_of_another_size():
+    settings = options(test=waves(20, 1), ensemble="boosting", members=2)
+    assert ol.bias_variance(Regressor, waves(60), 2, **settings).predictions.shape == (2, 20)
+
+
 def test_on_noise_no_score_beats_chance_beyond_its_interval():
     generator, groups, above = np.random.default_rng(0), np.arange(160) // 4, 0
     for seed in range(12):

@@ -291,6 +291,7 @@ class Unscored(Net):
     [
         ({"make_model": Net()}, "must build a fresh model"),
         ({"make_model": lambda: nn.Linear(6, 3)}, "must return a LightningModule"),
+        ({"make_model": lambda model=Net(): model}, "gives every job the same net.0.weight"),  # noqa: B008
         ({"make_model": Unscored}, "needs a validation_step"),
         ({"params": {"lrate": 1}}, "cannot take these settings.*lrate"),
         ({"data": DataLoader(tensors())}, r"Pass its \.dataset"),

@@ -14,6 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 from studied import Net, Spy, cross_validate, loss_on, numbered, search, table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
+from torch import nn
 
 import overfit_lightning as ol
 
@@ -90,6 +91,21 @@ def test_random_and_sampled_searches_repeat(alpha, sampler, capfd):
     assert first.results["alpha"].nunique() > 6
     assert first.best_params["alpha"] < first.results["alpha"].median()
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("folder", [None, "study"])
+def test_layers_among_the_settings_are_told_apart_and_never_trained(folder):
+    def make_model(activation):
+        model = Net()
+        model.net[1] = activation
+        return model
+
+    layers = [nn.PReLU(), nn.PReLU()]
+    layers[1].weight.data.fill_(-1)
+    first, second = (search(make_model, {"activation": layers}, folder=folder) for _ in range(2))
+    assert first.results["mean"].nunique() == 2
+    assert list(second.results["mean"]) == list(first.results["mean"])
+    assert [layer.weight.item() for layer in layers] == [0.25, -1]
 
 
 def test_the_test_rows_are_seen_once_and_last():

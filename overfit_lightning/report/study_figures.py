@@ -36,7 +36,9 @@ def plot_settings(
     """``table`` has the columns of a search's results."""
     figure, axes = _chart("Settings, the best first", stem(metric), "", rows=len(labels))
     places, mean = np.arange(len(labels)), table["mean"].to_numpy()
-    margins = [mean - table["low"], table["high"] - mean]
+    # The interval of two folds is so wide that it would hide the others.
+    is_complete = table["status"] == "complete"
+    margins = [x.where(is_complete) for x in (mean - table["low"], table["high"] - mean)]
     axes.errorbar(mean, places, None, margins, "o", color=_HELD_OUT, label="held out, 95%")
     axes.plot(table["train"], places, "s", color=_TRAIN, label="training")
     axes.plot(mean[is_winner], places[is_winner], "k*", markersize=12, label="winner", zorder=3)
@@ -70,7 +72,11 @@ def plot_curve(
         score = np.asarray(band[0])[marked[0]]
         axes.plot(positions[marked[0]], score, "k*", markersize=13, label=marked[1])
     if baseline is not None:
-        axes.axhline(baseline[0], color="0.4", ls="--", lw=1, label=baseline[1])
+        (level, label), (low, high) = baseline, axes.get_ylim()
+        if 2 * low - high < level < 2 * high - low:
+            axes.axhline(level, color="0.4", ls="--", lw=1, label=label)
+        else:  # so far off that drawing it would flatten the curves
+            axes.plot([], [], " ", label=f"{label}: {level:.3g}")
     return _with_legend(figure)
 
 

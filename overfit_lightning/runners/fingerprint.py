@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch import LightningModule
 from scipy import sparse
 from torch import Tensor, nn
 from torchmetrics import Metric
@@ -23,6 +24,7 @@ from overfit_lightning.runners.data import Data, as_array, is_tensors
 
 _LIBRARIES = {"overfit_lightning", "torch", "lightning", "pytorch_lightning", "torchmetrics"}
 _LIBRARIES |= {"sklearn", "scipy", "optuna", "transformers", "timm", "builtins"}
+_LIGHTNINGS_OWN = {*vars(LightningModule())}
 _DEEPEST = 8
 
 
@@ -67,15 +69,12 @@ def describe_model(model: Any) -> Any:
     for path, layer in model.named_modules():
         if isinstance(layer, Metric):
             continue
-        is_torch = type(layer).__module__.startswith("torch.")
-        inherited = vars(nn.Module()).keys() | {"prepare_data_per_node"}
-        inherited |= {"allow_zero_length_dataloader_with_multiple_devices"}
+        settings = _arguments(layer) | dict(getattr(layer, "hparams", {}))
         numbers = {
             name: describe(value)
-            for name, value in (vars(layer) | dict(getattr(layer, "hparams", {}))).items()
-            if isinstance(value, int | float | str) and name not in inherited
-            and not name.startswith("_") and (not is_torch or name in ("p", "dropout"))
-        }  # fmt: skip
+            for name, value in settings.items()
+            if isinstance(value, int | float | str) and name not in _LIGHTNINGS_OWN
+        }
         own = layer.parameters(recurse=False)
         shapes = [list(x.shape) for x in own if not nn.parameter.is_lazy(x)]
         code = [source for cls in type(layer).__mro__ if (source := _source(cls))]

@@ -1,6 +1,6 @@
 """One model to fit and score, and what came of it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -83,6 +83,15 @@ class Watched:
     def sign(self) -> int:
         """The factor that makes lower values better."""
         return 1 if self.mode == "min" else -1
+
+
+def settings_key(value: Any) -> Hashable:
+    """Equal for the same settings. Objects go by identity, since unlike ones can print alike."""
+    if isinstance(value, Mapping):
+        return tuple((name, settings_key(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *map(settings_key, value)
+    return repr(value) if isinstance(value, int | float | str | None) else id(value)
 
 
 def derive_seed(seed: int, *path: int) -> int:

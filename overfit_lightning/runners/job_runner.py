@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -27,9 +27,9 @@ from overfit_lightning.runners import fingerprint
 from overfit_lightning.runners.data import Data, number_groups, weight_type
 from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.fitted_state import load_fitted_state
-from overfit_lightning.runners.job import Job, Outcome, Watched
+from overfit_lightning.runners.job import Job, Outcome, Watched, settings_key
 from overfit_lightning.runners.needs import overrides
-from overfit_lightning.runners.setup import Setup, is_estimator
+from overfit_lightning.runners.setup import Setup, is_estimator, require_unshared
 from overfit_lightning.runners.sklearn_runner import ACCURACY
 from overfit_lightning.runners.splits import Splitter
 from overfit_lightning.runners.store import Store
@@ -148,7 +148,7 @@ class JobRunner:
         self._watched: Watched | None = None
         self._study: dict[str, Any] = {}
         self._store: Store | None = None
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[Hashable, Route] = {}
         self._bar: Any = None
         self._has_finished_one = False
         self._devices: list[torch.device] = []
@@ -229,7 +229,7 @@ class JobRunner:
             yield from ((task.jobs[place], outcome) for task, place, outcome in results)
 
     def _route(self, job: Job) -> Route:
-        key = repr((sorted(job.params.items()), None if job.columns is None else len(job.columns)))
+        key = settings_key(job.params), None if job.columns is None else len(job.columns)
         if key not in self._routes:
             self.setup.require_known_settings(job)
             try:
@@ -252,6 +252,7 @@ class JobRunner:
             raise ValueError("The module needs a validation_step, with which its rows are scored.")
         if self._devices:
             return
+        require_unshared(model, self.build(job))
         self._devices = devices_for(model, options)
         is_double = str(options.get("precision")).startswith("64")
         dtype = torch.float64 if is_double else weight_type(model)

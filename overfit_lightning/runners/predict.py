@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -58,7 +59,7 @@ def predict_rows(
 
     ``outcome.model`` must be at hand. ``predict`` takes it and a batch, or for an estimator ``X``.
     """
-    model = outcome.model
+    model, job = outcome.model, replace(job, targets=None)
     if not isinstance(model, nn.Module):
         inputs = estimator_rows(setup.data_of(part), job, rows, scoring=True)[0]
         if predict is not None:

@@ -1,5 +1,6 @@
 """What all the jobs of a study share, and how one job's model and loaders follow from it."""
 
+import copy
 import inspect
 import random
 from collections.abc import Callable, Mapping
@@ -11,7 +12,9 @@ import torch
 from sklearn.base import clone
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+from torchmetrics import Metric
 
 from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_count
@@ -46,7 +49,8 @@ class Setup:
         if is_estimator(self.make_model):
             model = clone(self.make_model).set_params(**params)
         else:
-            model = self.make_model(**params)
+            # A layer among the settings would otherwise carry what it learnt to the next job.
+            model = self.make_model(**{name: _fresh(value) for name, value in params.items()})
         if is_estimator(model):
             return _seeded_estimator(model, job.seed)
         if not is_a(model, "LightningModule"):
@@ -143,6 +147,20 @@ def is_estimator(model: Any) -> bool:
     return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
 
 
+def require_unshared(one: nn.Module, other: nn.Module) -> None:
+    """Two builds may share only layers that no fit changes, such as a frozen backbone."""
+    theirs = {id(part) for part in (*other.parameters(), *other.modules())}
+    shared = [name for name, x in one.named_parameters() if x.requires_grad and id(x) in theirs]
+    for name, layer in one.named_modules():
+        has_state = isinstance(layer, Metric) or (isinstance(layer, _BatchNorm) and layer.training)
+        shared += [name] * (has_state and id(layer) in theirs)
+    if shared:
+        raise ValueError(
+            f"`make_model` gives every job the same {shared[0]}, so one fold would learn from "
+            "another's rows. Build it inside the function, or use copy.deepcopy."
+        )
+
+
 def seed_everything(seed: int) -> None:
     """Lightning's function also sets environment variables, which would outlive the job."""
     random.seed(seed)
@@ -150,6 +168,11 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def _fresh(setting: Any) -> Any:
+    has_layers = any(isinstance(part, nn.Module) for part in tree_leaves(setting))
+    return copy.deepcopy(setting) if has_layers else setting
 
 
 def _names(function: Callable[..., Any], name: str) -> bool:

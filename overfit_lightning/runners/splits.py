@@ -98,11 +98,13 @@ class Splitter:
         if self.ordered and self.groups is None:
             unit_of = self.units(rows)
             strata = np.zeros(unit_of.max() + 1, int)
+        elif self.groups is None:
+            unit_of, strata = np.arange(len(rows)), strata[unit_of]
         order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
         starts = np.cumsum(sizes) - sizes
         drawn = order[starts[strata] + np.random.default_rng(seed).integers(sizes[strata])]
         copies = np.bincount(drawn, minlength=len(strata))[unit_of]
-        return np.repeat(rows, copies), rows[copies == 0]
+        return np.repeat(rows, copies), np.setdiff1d(rows, rows[copies > 0])
 
     def units(self, rows: Rows) -> np.ndarray:
         """A number for each row, shared by those that are alike: a group, or a stretch of time."""

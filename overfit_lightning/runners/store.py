@@ -1,6 +1,7 @@
 """A folder of finished jobs, from which a study resumes."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from overfit_lightning.runners.files import load_values, replacing, require_format, save_values
 from overfit_lightning.runners.fingerprint import describe, digest
 from overfit_lightning.runners.fitted_state import fitted_state
-from overfit_lightning.runners.job import Job, Outcome
+from overfit_lightning.runners.job import Job, Outcome, settings_key
 
 FORMAT_VERSION = 1
 _STORED = [field.name for field in fields(Outcome) if field.name not in ("model", "error")]
@@ -22,6 +23,7 @@ class Store:
     def __init__(self, folder: Path, description: dict[str, Any]) -> None:
         self.folder, self._description = folder, json.loads(json.dumps(description))
         self._manifest = folder / "study.json"
+        self._namesakes: dict[str, dict[Hashable, int]] = {}
         if self._manifest.exists():
             self._require_same(self._read_manifest())
 
@@ -51,7 +53,11 @@ class Store:
 
     def _path(self, job: Job) -> Path:
         parts = [job.params, job.seed, job.train, job.scored, job.stop, job.columns]
-        return self.folder / "jobs" / f"{digest(describe(parts))}.pt"
+        name, settings = digest(describe(parts)), settings_key(job.params)
+        # Unlike objects can have one description. They are then told apart by their order.
+        namesakes = self._namesakes.setdefault(name, {})
+        number = namesakes.setdefault(settings, len(namesakes))
+        return self.folder / "jobs" / f"{name}-{number}.pt"
 
     def _read_manifest(self) -> dict[str, Any]:
         try:

@@ -1,6 +1,6 @@
 """``search``: cross-validates many settings, picks one and fits the final model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from os import PathLike
 from typing import Any, Literal, Unpack
@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 
 from overfit_lightning.curves.arguments import require_choice, require_count
-from overfit_lightning.runners.job import TEST, TRAIN, Job, derive_seed
+from overfit_lightning.runners.job import TEST, TRAIN, Job, derive_seed, settings_key
 from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
@@ -141,11 +141,11 @@ def pick_winner(folds: Folds, trials: Sequence[Trial], choose: selection.Chooser
 def _try_settings(
     folds: Folds, proposer: Proposer, fixed: dict[str, Any], first_folds: int
 ) -> list[Trial]:
-    tried: dict[str, Trial] = {}
+    tried: dict[Hashable, Trial] = {}
     while proposed := proposer.next_round():
         if both := sorted(fixed.keys() & {name for own in proposed for name in own}):
             raise ValueError(f"{', '.join(both)} is both searched and fixed in `params`.")
-        keys, earlier = list(map(repr, proposed)), list(tried.values())
+        keys, earlier = list(map(settings_key, proposed)), list(tried.values())
         for key, own in zip(keys, proposed, strict=True):
             tried.setdefault(key, Trial(fixed | own, [], []))
         running = list(tried.values())[len(earlier) :]

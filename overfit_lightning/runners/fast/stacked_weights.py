@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 from overfit_lightning.runners.fast.likeness import NotStackable
 from overfit_lightning.runners.fast.member import Member
 from overfit_lightning.runners.fast.solo import fuse
+from overfit_lightning.runners.job import settings_key
 
 # These treat each weight by itself, so one of them can update many members at once.
 _ELEMENTWISE = (
@@ -165,7 +166,10 @@ def _optimization_key(member: Member) -> Hashable:
     key: list[Any] = [type(member.optimizer), groups, clipping]
     if member.schedulers:
         # A schedule's function cannot be compared, but the settings that made it can.
-        key += [dict(member.job.params), [x.scheduler.state_dict() for x in member.schedulers]]
+        key += [
+            settings_key(member.job.params),
+            [x.scheduler.state_dict() for x in member.schedulers],
+        ]
         key += [len(member.train_rows)]
     return repr(key)
 
