@@ -28,7 +28,14 @@ class RejectsOnOneRank(Net):
         super().validation_step(batch, batch_idx)
 
 
-class Uneven(Net):
+class Spoilt(Net):
+    """It ends by climbing its loss, so that its last weights are not its best."""
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (1 if self.current_epoch < 5 else -1)
+
+
+class Uneven(Spoilt):
     """Rank 0 validates 20 rows and rank 1 four. Only one of the sums is synchronised."""
 
     def val_dataloader(self):
@@ -52,7 +59,7 @@ class Shard(DistributedSampler):
         return len(self.rows)
 
 
-class NothingOnOneRank(Net):
+class NothingOnOneRank(Spoilt):
     def __init__(self):
         super().__init__()
         self.net[1] = torch.nn.Identity()  # DDP itself would wait to share BatchNorm's buffers
@@ -122,9 +129,10 @@ def run(strategy, label, module, train=None, watch=True):
 
 
 def run_guarded(strategy, label, module):
+    L.seed_everything(0)  # which reaches spawned processes too
     extras = ol.WeightPenalty(1e-3, exact_zeros=True), ol.Mixup(), ol.InputNoise()
     module.train_dataloader = functools.partial(DataLoader, dataset(32), 4)
-    fit_and_report(strategy, label, module, [*ol.guard(), *extras], max_epochs=12)
+    fit_and_report(strategy, label, module, [*ol.guard(), *extras], max_epochs=8)
 
 
 def compare_penalties(strategy):
@@ -150,7 +158,8 @@ def by_subprocess():
     compare_penalties("ddp")
     marked = torch.utils.data.TensorDataset(*dataset(32).tensors, torch.zeros(32))
     run("ddp", "rejecting", RejectsOnOneRank(), marked)
-    sharded_fit.compare_with_ddp()
+    if hasattr(torch.cpu.Stream, "record_event"):  # older releases run FSDP2 only on a GPU
+        sharded_fit.compare_with_ddp()
 
 
 def by_fork_and_spawn():

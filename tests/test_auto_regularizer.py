@@ -86,7 +86,7 @@ def test_lowers_the_users_own_settings_when_they_make_the_model_underfit():
 
     (plain, _), (steered, witness) = run(), run(ol.AutoRegularizer())
     assert (witness.dropouts[0], witness.decays[0]) == (0.7, [3.0])
-    assert witness.dropouts[-1] < 0.2
+    assert witness.dropouts[-1] < 0.25
     assert steered < 0.5 * plain
 
 

@@ -92,7 +92,7 @@ def lstm():
 
 
 def hugging_face(name, **options):
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(name, num_hidden_layers=1, **sizes, **options)

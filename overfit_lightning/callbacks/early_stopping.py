@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 
-from overfit_lightning.callbacks import best_weights, run_length, shards
+from overfit_lightning.callbacks import best_weights, conflicts, run_length, shards
 from overfit_lightning.callbacks.base import (
     callbacks_like,
     callbacks_of,
@@ -150,13 +150,8 @@ class DivergenceEarlyStopping(Watcher):
                 f"only the first stopper, on {first.monitor or 'the loss'}, restores its best "
                 "weights. Pass restore_best_weights=False to the others.",
             )
-        elif any(is_a(other, "StochasticWeightAveraging") for other in callbacks_of(trainer)):
-            self._warn(
-                trainer,
-                "StochasticWeightAveraging does not validate its average as it goes, so the best "
-                "validated weights will replace it. Use WeightAverager to have the average "
-                "scored, or pass restore_best_weights=False.",
-            )
+        elif conflict := conflicts.unscored_average(trainer):
+            self._warn(trainer, conflict)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -220,20 +215,8 @@ class DivergenceEarlyStopping(Watcher):
 
     def _on_first_check(self, trainer: Trainer, key: str, mode: Mode) -> None:
         self._referee = self._new_referee(History(mode=mode, name=key, train_source="running"))
-        for other in callbacks_of(trainer):
-            if not is_a(other, "ModelCheckpoint", "EarlyStopping") or other.monitor is None:
-                continue
-            if other.monitor not in (key, self.monitor) or other.mode != mode:
-                effect = (
-                    "trainer.test() without a model loads that callback's best"
-                    if is_a(other, "ModelCheckpoint")
-                    else "whichever stops first ends the fit"
-                )
-                self._warn(
-                    trainer,
-                    f"this callback watches {key} ({mode}) and {type(other).__name__} watches "
-                    f"{other.monitor} ({other.mode}); {effect}.",
-                )
+        for conflict in conflicts.other_metrics(trainer, key, mode, (key, self.monitor)):
+            self._warn(trainer, conflict)
 
     def _on_check(self, trainer: Trainer, pl_module: LightningModule, reading: Reading) -> None:
         check, history = reading.check, self.history

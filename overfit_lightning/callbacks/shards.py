@@ -10,6 +10,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from overfit_lightning.callbacks.base import is_a
+
 Weights = dict[str, Any]
 
 
@@ -56,7 +58,7 @@ def reshard(module: nn.Module) -> None:
     """Make the module list its real parameters: after a forward FSDP2 lists gathered copies."""
     layers: Any = module.modules()
     for layer in layers:
-        if hasattr(type(layer), "reshard"):
+        if hasattr(type(layer), "reshard") and is_a(layer, "FSDPModule"):
             layer.reshard()
 
 
