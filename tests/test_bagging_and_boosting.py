@@ -10,7 +10,8 @@ from mlxtend.evaluate import bias_variance_decomp
 from sklearn.ensemble import AdaBoostClassifier, GradientBoostingRegressor
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-from studied import Binary, Net, Regressor, Scaled, Spy, numbered, options, table
+from studied import Binary, Net, Regressor, Scaled, Spy, numbered, options, table, tensors
+from torch.utils.data import TensorDataset
 
 import overfit_lightning as ol
 
@@ -59,6 +60,49 @@ def test_bagged_networks_are_stacked_and_resume():
     assert (bag.runner, bag.metric, bag.ensemble.task) == ("stacked", "accuracy", "binary")
     assert bag.oob_score > 0.75
     np.testing.assert_array_equal(run().oob_predictions, bag.oob_predictions)
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "labels", "decode"),
+    [(Net, 3, [1, 2, 3], lambda y: y - 1), (Binary, 2, [-1, 1], lambda y: y > 0)],
+)
+def test_labels_that_do_not_count_from_zero(kind, classes, labels, decode):
+    class Decoding(kind):
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch[0], decode(batch[1])], batch_idx)
+
+    inputs, indices = table(classes=classes)
+    plain = ol.bagging(kind, (inputs, indices), 3, **options())
+    bag = ol.bagging(Decoding, (inputs, np.array(labels)[indices]), 3, **options())
+    assert bag.oob_score == plain.oob_score > 0.65
+    assert list(bag.ensemble.predict(inputs)) == [labels[x] for x in plain.ensemble.predict(inputs)]
+
+
+def test_estimators_with_several_labels():
+    inputs = table(300)[0]
+    bag = ol.bagging(DecisionTreeClassifier, (inputs, inputs[:, :2] > 0), progress=False)
+    assert bag.oob_score > 0.95
+    assert (bag.ensemble.predict(inputs) == (inputs[:, :2] > 0)).mean() > 0.95
+
+
+def test_no_score_is_made_up_where_the_targets_are_in_doubt():
+    class Autoencoder(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.net[2] = torch.nn.Linear(16, 6)
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step([batch[0], batch[0]], batch_idx)
+
+    inputs, labels = tensors().tensors
+    for make_model, data, cause in (
+        (Autoencoder, (inputs, labels), "do not match in a regression"),
+        (Net, TensorDataset(inputs, labels, labels), "Pass them as `labels=`"),
+    ):
+        with pytest.warns(ol.OverfitWarning, match=cause):
+            bag = ol.bagging(make_model, data, 2, **options())
+        assert np.isnan(bag.oob_score)
+        assert len(bag.ensemble(inputs)) == 90
 
 
 def test_boosted_stumps_do_as_well_as_adaboost():

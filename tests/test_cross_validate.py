@@ -1,5 +1,6 @@
 """cross_validate: its scores, its inputs, and that it does not leak."""
 
+import copy
 import json
 import random
 import signal
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from scipy import stats
 from sklearn import model_selection as ms
 from sklearn.compose import make_column_transformer
@@ -132,6 +134,28 @@ def test_labels_that_are_random_by_group_can_be_learnt_only_through_a_leak(make_
     assert honest.mean < 0.62
 
 
+@pytest.mark.parametrize("runner", ["stacked", "trainer"])
+def test_each_job_gets_its_own_copy_of_a_backbone_that_all_are_handed(runner):
+    def around(backbone):
+        model = Net()
+        model.net[0] = backbone
+        return model
+
+    backbone = nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.5))
+    before = copy.deepcopy(backbone)
+    shared = cross_validate(lambda: around(backbone), runner=runner)
+    copied = cross_validate(lambda: around(copy.deepcopy(before)), runner=runner)
+    assert list(shared.scores) == list(copied.scores)
+    assert torch.equal(backbone[0].weight, before[0].weight)
+    assert backbone.training
+    assert "forward" not in vars(backbone[1])
+
+
+def test_each_job_logs_to_a_folder_of_its_own():
+    cross_validate(cv=2, trainer={"logger": CSVLogger("logs", version=0)})
+    assert len(list(Path("logs").rglob("metrics.csv"))) == 2
+
+
 def test_time_order_reaches_the_inner_split():
     trainer = {"callbacks": [EarlyStopping("val_loss")], "max_epochs": 1}
     result = cross_validate(Spy, numbered(), ms.TimeSeriesSplit(2), trainer=trainer)
@@ -200,6 +224,25 @@ def forms_of_the_table():
 @pytest.mark.parametrize("data", forms_of_the_table())
 def test_every_form_of_the_data_gives_the_same_scores(data):
     assert cross_validate(data=data).scores == pytest.approx(cross_validate().scores, rel=1e-5)
+
+
+def test_a_column_of_values_keeps_its_shape():
+    class Column(Regressor):
+        def forward(self, inputs):
+            return self.net(inputs)
+
+    inputs = table()[0]
+    frame = cross_validate(Column, (inputs, pd.DataFrame(inputs[:, :1])))
+    assert frame.mean == pytest.approx(cross_validate(Regressor, (inputs, inputs[:, 0])).mean, 1e-4)
+
+
+def test_predictions_in_an_unknown_order_are_refused():
+    class Shuffling(Scaled):
+        def val_dataloader(self):
+            return DataLoader(self.val, 16, shuffle=True)
+
+    with pytest.raises(ValueError, match="does not shuffle"):
+        _ = cross_validate(data=Shuffling, labels=table()[1], cv=0.3).predictions
 
 
 def test_part_of_a_dataset():
@@ -291,7 +334,7 @@ class Unscored(Net):
     [
         ({"make_model": Net()}, "must build a fresh model"),
         ({"make_model": lambda: nn.Linear(6, 3)}, "must return a LightningModule"),
-        ({"make_model": lambda model=Net(): model}, "gives every job the same net.0.weight"),  # noqa: B008
+        ({"make_model": lambda model=Net(): model}, "returns the same module"),  # noqa: B008
         ({"make_model": Unscored}, "needs a validation_step"),
         ({"params": {"lrate": 1}}, "cannot take these settings.*lrate"),
         ({"data": DataLoader(tensors())}, r"Pass its \.dataset"),

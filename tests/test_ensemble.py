@@ -70,6 +70,25 @@ def test_each_members_outputs_are_read_for_what_they_are():
     np.testing.assert_allclose(ensemble.disagreement(INPUTS), spread, atol=1e-6)
 
 
+def test_a_first_logit_between_zero_and_one_is_still_a_logit():
+    class Halved(Binary):
+        def forward(self, inputs):
+            return super().forward(inputs) / 2
+
+    model = members(Halved)[0]
+    ensemble, first = ol.Ensemble([model]), INPUTS[model(INPUTS).argmax()][None]
+    assert 0 < model(first) < 1
+    torch.testing.assert_close(ensemble(first), model(first).sigmoid())
+
+
+def test_outputs_whose_class_axis_is_in_doubt():
+    models, tokens = members(), INPUTS.view(18, 5, 6)
+    with pytest.raises(ValueError, match="either axis could be the classes"):
+        ol.Ensemble(models)(tokens)
+    turned = ol.Ensemble(models, task="multiclass", predict=lambda model, batch: model(batch[0]).mT)
+    torch.testing.assert_close(turned(tokens).mT.reshape(90, 3), ol.Ensemble(models)(INPUTS))
+
+
 def test_estimators_combine_as_in_scikit_learn_and_beside_networks():
     inputs, names = table()[0], np.array([*"abc"])[table()[1]]
     parts = [("linear", LogisticRegression()), ("tree", DecisionTreeClassifier(max_depth=2))]

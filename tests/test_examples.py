@@ -72,3 +72,20 @@ def test_snippets(page):
     for snippet in snippets:
         exec(re.sub(r"max_epochs\W+\d+", lambda m: re.sub(r"\d+", "2", m[0]), snippet), scope)
     assert "ol" in scope
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in ol.__all__ if not re.search(rf"`{name}[(`]", reference)] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
+)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

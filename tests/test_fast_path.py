@@ -174,6 +174,18 @@ class Viewing(Net):
         return self.net(self.convolution(inputs.view(-1, 1, 2, 3)).view(-1, 6))
 
 
+class Attending(Net):
+    """Padded tokens, and dropout on an input that is transposed in memory, as attention's is."""
+
+    def __init__(self, dropout=0.0, **settings):
+        super().__init__(**settings)
+        self.embedding, self.drop = nn.Embedding(5, 6, padding_idx=1), nn.Dropout(dropout)
+
+    def forward(self, inputs):
+        vectors = self.embedding(inputs.abs().long().clamp(max=4).T).tanh()
+        return self.net(self.drop(vectors.transpose(0, 1)).mean(1))
+
+
 class OtherNamespace(Steps, pytorch_lightning.LightningModule):
     pass
 
@@ -199,6 +211,7 @@ def reads_items(self, batch, batch_idx):
         pytest.param(optimised(two_groups), STACKED, id="groups and a frozen bias"),
         pytest.param(Normed, STACKED, id="batch norm"),
         pytest.param(Measured, STACKED, id="torchmetrics"),
+        pytest.param(Attending, STACKED, id="padding"),
         pytest.param(Collected, STACKED, id="collection"),
         pytest.param(OtherNamespace, STACKED, id="other namespace"),
         pytest.param(variant(validation_step=reads_items), STACKED, id="item in validation"),

@@ -5,6 +5,8 @@ import itertools
 import os
 import random
 import signal
+import sys
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
@@ -160,6 +162,7 @@ class Edited(Net):
         ({}, {"batch_size": 8}, "batch_size"),
         ({}, {"trainer": {"max_epochs": 2}}, "trainer"),
         ({"trainer": stopping(1)}, {"trainer": stopping(2)}, "trainer"),
+        (*({"trainer": {"callbacks": ol.WeightPenalty(x)}} for x in (0.1, 0.2)), "trainer"),
         ({}, {"make_model": partial(Net, hidden=5)}, "the model"),
         ({}, {"make_model": type("Net", (Edited,), {})}, "the model"),
     ],
@@ -169,6 +172,51 @@ def test_a_folder_of_other_data_or_settings_is_refused(before, after, named):
     search(folder="study", refit=False, **before)
     with pytest.raises(ValueError, match=f"differs from this one in: .*{named}"):
         search(folder="study", refit=False, **after)
+
+
+RATE, WEIGHTS, CALLS = 0.05, torch.ones(3), {"steps": 0}
+
+
+def penalty(logits):
+    return logits.square().mean()
+
+
+class Scripted(Net):
+    """Takes its settings from wherever a script keeps them, and counts its steps."""
+
+    factor, fits = 1.0, 0
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.loss = config, nn.CrossEntropyLoss(WEIGHTS)
+
+    def training_step(self, batch, batch_idx):
+        CALLS["steps"] += 1
+        Scripted.fits += batch_idx == 0
+        logits = self(batch[0])
+        return self.loss(logits, batch[1]) + self.factor * self.config.strength * penalty(logits)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), RATE)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (sys.modules[__name__], "RATE", 0.1),
+        (sys.modules[__name__], "WEIGHTS", torch.tensor([1.0, 9, 1])),
+        (sys.modules[__name__], "penalty", torch.norm),
+        (Scripted, "factor", 2.0),
+        (None, "strength", 0.2),
+    ],
+)
+def test_an_edit_anywhere_in_the_script_is_noticed(owner, name, value, monkeypatch):
+    configs = [Namespace(strength=0.1)]
+    run = partial(cross_validate, lambda: Scripted(configs[0]), cv=0.3, folder="study")
+    assert run().mean == run().mean
+    monkeypatch.setattr(owner or configs[0], name, value)
+    with pytest.raises(ValueError, match="the model"):
+        run()
 
 
 def test_damaged_and_foreign_files_are_named():

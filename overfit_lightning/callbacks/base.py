@@ -1,5 +1,6 @@
 """What every callback shares: both namespaces, a fresh start per fit, and versioned state."""
 
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -37,6 +38,13 @@ class OverfitCallback(Callback, _OtherCallback, ABC):
     # Attributes that point into a running fit. They are None outside one, and in copies.
     _LIVE: ClassVar[tuple[str, ...]] = ()
     _patches: ExitStack | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        callback = super().__new__(cls)
+        # A saved study compares these, to tell whether its callbacks are the same.
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        vars(callback)["_arguments"] = dict(zip(names, args, strict=False)) | kwargs
+        return callback
 
     def __init__(self, verbose: bool) -> None:
         self.verbose = verbose

@@ -72,8 +72,8 @@ def plot_curve(
         score = np.asarray(band[0])[marked[0]]
         axes.plot(positions[marked[0]], score, "k*", markersize=13, label=marked[1])
     if baseline is not None:
-        (level, label), (low, high) = baseline, axes.get_ylim()
-        if 2 * low - high < level < 2 * high - low:
+        (level, label), (bottom, top) = baseline, axes.get_ylim()
+        if 2 * bottom - top < level < 2 * top - bottom:
             axes.axhline(level, color="0.4", ls="--", lw=1, label=label)
         else:  # so far off that drawing it would flatten the curves
             axes.plot([], [], " ", label=f"{label}: {level:.3g}")

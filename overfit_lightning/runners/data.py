@@ -98,18 +98,29 @@ class Data:
             return None
         return np.searchsorted(self.classes, self.targets.ravel())
 
-    @property
-    def network_targets(self) -> np.ndarray | None:
-        """The targets as a network gets them: text labels become their place in ``classes``."""
-        targets = self.targets if self._pair is None else self._pair[1]
-        if targets is None or targets.dtype.kind in "iuf":
+    def as_numbers(self, targets: np.ndarray) -> np.ndarray:
+        """Targets as a network gets them: text labels become their place in ``classes``."""
+        if targets.dtype.kind in "iuf":
             return targets
         if targets.dtype.kind == "b":
             return targets.astype(np.int64)
-        known = np.unique(targets) if self.classes is None else self.classes
+        is_own = self.classes is not None and self.classes.dtype.kind == targets.dtype.kind
+        known = self.classes if is_own and self.classes is not None else np.unique(targets)
         if not (is_known := np.isin(targets, known)).all():
             raise ValueError(f"The label {targets[~is_known][0]!r} is not in the training data.")
         return np.searchsorted(known, targets)
+
+    @property
+    def numeric_targets(self) -> np.ndarray | None:
+        return None if self.targets is None else self.as_numbers(self.targets)
+
+    @property
+    def target_is_in_doubt(self) -> bool:
+        """A row of three could be ``(x, y, weight)`` or ``(x, mask, y)``."""
+        if self._given_labels is not None or self._pair is not None:
+            return False
+        with private_randomness(torch.device("cpu")):
+            return isinstance(row := self._dataset[0], list | tuple) and len(row) > 2
 
     @cached_property
     def arrays(self) -> tuple[Any, np.ndarray]:
@@ -134,7 +145,7 @@ class Data:
             return
         inputs = network_inputs(self._pair[0], model, dtype)
         self._require_finite(inputs)
-        self._dataset = TensorDataset(inputs, as_targets(self.network_targets, dtype))
+        self._dataset = TensorDataset(inputs, as_targets(self.as_numbers(self._pair[1]), dtype))
 
     def column_count(self) -> int:
         if self.factory is not None:
@@ -171,8 +182,12 @@ def is_tensors(dataset: Any) -> bool:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """A frame's lone column is flattened, and objects become numbers or text."""
-    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+    """A frame's lone column of labels is flattened, and objects become numbers or text."""
+    if (
+        isinstance(values, pd.DataFrame)
+        and values.shape[1] == 1
+        and values.dtypes.iloc[0].kind != "f"
+    ):
         values = values.iloc[:, 0]
     array = arrays.as_array(values)
     if array.dtype == object and not pd.isna(array).any():
@@ -258,7 +273,7 @@ def as_numeric(inputs: Any) -> np.ndarray:
     if isinstance(inputs, pd.DataFrame):
         if len(others := inputs.select_dtypes(exclude=["number", "bool"]).columns):
             raise ValueError(
-                f"A network needs numbers, and the column {others[0]!r} of X holds "
+                f"This needs numbers, and the column {others[0]!r} of X holds "
                 f"{inputs[others[0]].dtype}. Encode it, as pandas.get_dummies does."
             )
         is_whole = all(dtype.kind in "iu" for dtype in inputs.dtypes) and inputs.notna().all(
@@ -267,7 +282,7 @@ def as_numeric(inputs: Any) -> np.ndarray:
         return inputs.to_numpy(np.int64) if is_whole else inputs.to_numpy(float, na_value=np.nan)
     array = inputs.toarray() if sparse.issparse(inputs) else as_array(inputs)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"A network needs numbers, and X holds {array.dtype}.")
+        raise ValueError(f"This needs numbers, and X holds {array.dtype}.")
     return array
 
 

@@ -25,11 +25,13 @@ from overfit_lightning.curves.arguments import (
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.runners import fingerprint
 from overfit_lightning.runners.data import Data, number_groups, weight_type
+from overfit_lightning.runners.describing import describe
 from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.fitted_state import load_fitted_state
 from overfit_lightning.runners.job import Job, Outcome, Watched, settings_key
 from overfit_lightning.runners.needs import overrides
-from overfit_lightning.runners.setup import Setup, is_estimator, require_unshared
+from overfit_lightning.runners.setup import Setup, is_estimator
+from overfit_lightning.runners.sharing import shared_paths
 from overfit_lightning.runners.sklearn_runner import ACCURACY
 from overfit_lightning.runners.splits import Splitter
 from overfit_lightning.runners.store import Store
@@ -172,7 +174,7 @@ class JobRunner:
         return self._devices[0] if self._devices else _CPU
 
     def amend(self, **changes: Any) -> None:
-        """Change fields of the setup, before any job runs."""
+        """Change fields of the setup."""
         self.setup = replace(self.setup, **changes)
 
     @contextmanager
@@ -233,16 +235,17 @@ class JobRunner:
         if key not in self._routes:
             self.setup.require_known_settings(job)
             try:
-                model = self.build(job)
+                model, reseeded = self.build(job), self.build(replace(job, seed=job.seed ^ 1))
             except Exception:  # the job will meet it again, and report it
                 return Route("trainer")
             if not is_estimator(model):
+                self.amend(shared=self.setup.shared | shared_paths(model, reseeded))
                 self._prepare_for(model, job)
             route = route_of(self.setup, job, model, self._choice, self.device)
             if self._choice == "stacked" and route.runner != "stacked":
                 raise refuse_fast_path(route.reason or "the model is an estimator")
             if self.folder and not self._store:
-                self._store = Store(self.folder, self._describe(model))
+                self._store = Store(self.folder, self._describe(model, reseeded))
             self._routes[key] = route
         return self._routes[key]
 
@@ -252,7 +255,6 @@ class JobRunner:
             raise ValueError("The module needs a validation_step, with which its rows are scored.")
         if self._devices:
             return
-        require_unshared(model, self.build(job))
         self._devices = devices_for(model, options)
         is_double = str(options.get("precision")).startswith("64")
         dtype = torch.float64 if is_double else weight_type(model)
@@ -298,7 +300,7 @@ class JobRunner:
             stacklevel=4,
         )
 
-    def _describe(self, model: Any) -> dict[str, Any]:
+    def _describe(self, model: Any, reseeded: Any) -> dict[str, Any]:
         setup, splitter = self.setup, self.splitter
         settings = self._study | {
             "make_model": setup.make_model,
@@ -313,8 +315,8 @@ class JobRunner:
             "ordered": splitter.ordered,
             "stratify": splitter.strata is not None,
         }
-        return fingerprint.describe(settings) | {
-            "the model": fingerprint.describe_model(model),
+        return describe(settings) | {
+            "the model": fingerprint.describe_model(model, reseeded),
             "the data": fingerprint.describe_data(self.data),
             "the test data": fingerprint.describe_data(setup.test_data),
         }

@@ -75,9 +75,7 @@ def configure_optimization(module: Any) -> tuple[list[Any], list[Any]]:
     return optimizers, _configure_schedulers_automatic_opt(schedulers, monitor)
 
 
-def needs_validation(
-    module: Any, callbacks: Sequence[Any], size: float | None, schedulers: list[Any] | None = None
-) -> bool:
+def needs_validation(module: Any, callbacks: Sequence[Any], size: float | None) -> bool:
     """``size`` is the user's ``validation_size``. Where there is doubt, the answer is yes."""
     if size is not None:
         return size > 0
@@ -87,11 +85,9 @@ def needs_validation(
     mentioned = mentioned_by(module)
     if mentioned & _READS_METRICS:
         return True
-    if schedulers is None:
-        schedulers = _schedulers_of(module)
-    if schedulers is None:
+    if not (module.automatic_optimization and (found := trial_optimization(module))):
         return "ReduceLROnPlateau" in mentioned or "monitor" in mentioned
-    return any(x.reduce_on_plateau and not names.is_training(x.monitor) for x in schedulers)
+    return any(x.reduce_on_plateau and not names.is_training(x.monitor) for x in found[1])
 
 
 def _may_act(callback: Any) -> bool:
@@ -102,12 +98,12 @@ def _may_act(callback: Any) -> bool:
     return not is_a(callback, *_IGNORE_VALIDATION)
 
 
-def _schedulers_of(module: Any) -> list[Any] | None:
-    """``None`` if they cannot be known before the fit, as when ``setup`` builds the layers."""
+def trial_optimization(module: Any) -> tuple[list[Any], list[Any]] | None:
+    """``None`` if it cannot be known before the fit, as when ``setup`` builds the layers."""
     try:
         with attached(module, StandIn(100, 100)), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return configure_optimization(module)[1] if module.automatic_optimization else None
+            return configure_optimization(module)
     except (Exception, NotServed):
         return None
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,6 +16,29 @@ OutputKind = Literal["logits", "probabilities", "values"]
 Values = TypeVar("Values", np.ndarray, Tensor)
 TASKS = ("multiclass", "binary", "regression")
 
+_LINEAR = {"linear", "bilinear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "addmm"}
+_BOUNDING = {
+    "sigmoid",
+    "expit",
+    "hardsigmoid",
+    "softmax",
+    "softmin",
+    "gumbel_softmax",
+    "exp",
+    "erf",
+}
+_BOUNDING |= {
+    "tanh",
+    "hardtanh",
+    "clamp",
+    "clip",
+    "relu",
+    "softplus",
+    "abs",
+    "pow",
+    "square",
+    "ndtr",
+}
 _SQUARED = {"mse_loss", "MSELoss"}
 _LOSSES: dict[TaskKind, set[str]] = {
     "multiclass": {"cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"},
@@ -41,19 +63,36 @@ def uses_squared_error(module: nn.Module) -> bool:
     return not (losses := _words(module) & _LOSSES["regression"]) - _SQUARED and bool(losses)
 
 
-def task_by_targets(module: nn.Module, outputs: np.ndarray, targets: np.ndarray) -> TaskKind:
-    if outputs[0].size > targets[0].size and not (targets % 1).any():
-        return "multiclass"
-    is_yes_or_no = np.isin(targets, (0, 1)).all()
-    return task_by_loss(module) or ("binary" if is_yes_or_no else "regression")
+def task_by_targets(outputs: np.ndarray, targets: np.ndarray) -> TaskKind:
+    """For a module whose loss is its own."""
+    distinct = np.unique(targets)
+    if outputs[0].size == targets[0].size:
+        return "binary" if len(distinct) == 2 and not (distinct % 1).any() else "regression"
+    could_be_classes = not (distinct % 1).any() and len(distinct) <= max(
+        outputs.shape[1:], default=0
+    )
+    return "multiclass" if could_be_classes else "regression"
+
+
+def require_clear_class_axis(shape: tuple[int, ...], task: TaskKind, is_given: bool) -> None:
+    if task == "multiclass" and len(shape) > 2 and not is_given:
+        raise ValueError(
+            f"The outputs for a row have shape {tuple(shape[1:])}, and either axis could be the "
+            "classes. Pass task='multiclass' if they come first, as cross_entropy takes them, or "
+            "with it a predict= that puts them there."
+        )
 
 
 def output_kind(outputs: Any, task: TaskKind, is_linear: bool) -> OutputKind:
-    """``is_linear``: they come straight from a linear layer, and lie in any range by chance."""
+    """``is_linear``: nothing bounds them, so that they lie in any range by chance."""
     if task == "regression":
         return "values"
-    fits = are_distributions if task == "multiclass" else are_probabilities
-    return "probabilities" if not is_linear and fits(as_array(outputs)) else "logits"
+    numbers = as_array(outputs)
+    if task == "multiclass":
+        fits = any(are_distributions(np.moveaxis(numbers, axis, -1)) for axis in (1, -1))
+    else:
+        fits = are_probabilities(numbers)
+    return "probabilities" if fits and not is_linear else "logits"
 
 
 def without_logits(outputs: Tensor, task: TaskKind, kind: OutputKind) -> Tensor:
@@ -67,24 +106,19 @@ def without_lone_column(values: Values) -> Values:
 
 
 def watch_last_layer(forward: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """The output, and whether it comes straight from a linear layer."""
-    with _LastLinear() as mode:
+    """The output, and whether nothing that could bound it ran after the last linear layer."""
+    with _LastLayer() as mode:
         output = forward()
-    if mode.result is None or not isinstance(output, Tensor):
-        return output, False
-    return output, mode.result.untyped_storage().data_ptr() == output.untyped_storage().data_ptr()
+    return output, mode.is_linear
 
 
-class _LastLinear(TorchFunctionMode):
-    result: Tensor | None = None
+class _LastLayer(TorchFunctionMode):
+    is_linear = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is torch.nn.functional.linear:
-            self.result = result
-        elif func is Tensor.sigmoid_:
-            self.result = None
-        return result
+        name = getattr(func, "__name__", "").removeprefix("special_").strip("_")
+        self.is_linear = name in _LINEAR or (self.is_linear and name not in _BOUNDING)
+        return func(*args, **kwargs or {})
 
 
 def _words(module: nn.Module) -> set[Any]:

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from lightning.fabric.utilities import move_data_to_device
 from sklearn.base import is_classifier
+from sklearn.utils import _safe_indexing
 from torch import Tensor, nn
 
+from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.callbacks.isolation import private_randomness
 from overfit_lightning.runners.data import as_array, split_item
 from overfit_lightning.runners.fast.tally import evaluating
@@ -55,7 +57,7 @@ def predict_rows(
     predict: Predict | None = None,
     part: str = "",
 ) -> tuple[np.ndarray, bool]:
-    """The outputs, and whether they come straight from a linear layer.
+    """The outputs, and whether they are unbounded.
 
     ``outcome.model`` must be at hand. ``predict`` takes it and a batch, or for an estimator ``X``.
     """
@@ -71,12 +73,17 @@ def predict_rows(
         if setup.data.factory is None:
             loader = setup.score_loader(job, rows, part)
         else:
-            datamodule = setup.datamodule(job, setup.fit_rows(job, outcome.validated)[0], rows)
+            datamodule = setup.datamodule(
+                job, model, setup.fit_rows(job, outcome.validated)[0], rows
+            )
+            datamodule.prepare_data()
             datamodule.setup("fit")
             loader = datamodule.val_dataloader()
+            if is_a(getattr(loader, "sampler", None), "RandomSampler", "WeightedRandomSampler"):
+                raise ValueError("Predictions need a val_dataloader that does not shuffle.")
         options = setup.trainer_options(job)
         try:
-            outputs, is_linear = _outputs(model, loader, datamodule, options, device, predict)
+            batches, is_linear = _outputs(model, loader, datamodule, options, device, predict)
         except Exception as error:
             if predict is not None:
                 raise
@@ -84,15 +91,27 @@ def predict_rows(
                 f"The model cannot predict from a batch's first item ({error}). Pass "
                 "predict=lambda model, batch: ..."
             ) from error
-    if len(outputs) != len(rows):
-        raise ValueError(f"The model gave {len(outputs)} predictions for {len(rows)} rows.")
-    return outputs, is_linear
+    # squeeze() takes the rows' dimension from a batch of one.
+    batches = [x if x.ndim == max(b.ndim for b in batches[:2]) else x[None] for x in batches]
+    if len({x.shape[1:] for x in batches}) > 1 or sum(map(len, batches)) != len(rows):
+        raise ValueError(
+            f"The model must give one prediction of one shape for each of {len(rows)} rows, and "
+            f"its batches gave {', '.join(str(x.shape) for x in batches[:3])}."
+        )
+    return np.concatenate(batches), is_linear
 
 
 def estimator_outputs(estimator: Any, inputs: Any, classes: np.ndarray | None) -> np.ndarray:
     if classes is None:
         return np.asarray(estimator.predict(inputs))
-    return class_probabilities(estimator, inputs, classes)
+    if np.ndim(estimator.predict(_safe_indexing(inputs, [0]))) == 1:
+        return class_probabilities(estimator, inputs, classes)
+    # Several labels, with a matrix or else a list of one for each.
+    chances = getattr(estimator, "predict_proba", estimator.predict)(inputs)
+    if not isinstance(chances, list):
+        return np.asarray(chances, float)
+    pairs = zip(chances, estimator.classes_, strict=True)
+    return np.stack([own[:, known == 1].sum(1) for own, known in pairs], 1)
 
 
 def _outputs(
@@ -102,7 +121,7 @@ def _outputs(
     options: dict[str, Any],
     device: torch.device,
     predict: Predict | None,
-) -> tuple[np.ndarray, bool]:
+) -> tuple[list[np.ndarray], bool]:
     predict, home = predict or forward_on_inputs, model.device
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
@@ -114,9 +133,7 @@ def _outputs(
         else:
             batches = _as_a_trainer_would(model, loader, datamodule, options, device, stack)
         first, is_linear = watch_last_layer(partial(predict, model, next(batches)))
-        outputs = [as_array(first), *(as_array(predict(model, batch)) for batch in batches)]
-    # squeeze() takes the rows' dimension from a batch of one.
-    return np.concatenate([x.reshape(-1, *outputs[0].shape[1:]) for x in outputs]), is_linear
+        return [as_array(first), *(as_array(predict(model, x)) for x in batches)], is_linear
 
 
 def _as_a_trainer_would(

@@ -1,6 +1,5 @@
 """What all the jobs of a study share, and how one job's model and loaders follow from it."""
 
-import copy
 import inspect
 import random
 from collections.abc import Callable, Mapping
@@ -12,15 +11,15 @@ import torch
 from sklearn.base import clone
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
-from torchmetrics import Metric
 
 from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.runners.data import Data
 from overfit_lightning.runners.job import TEST, Job, Rows
 from overfit_lightning.runners.loaders import RowView, make_loader
+from overfit_lightning.runners.needs import namespace_of
+from overfit_lightning.runners.sharing import unshare
 from overfit_lightning.runners.splits import Splitter
 
 TRAINER_PREFIX = "trainer__"
@@ -29,7 +28,13 @@ DEFAULT_VALIDATION_SIZE = 0.2
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """The fields are the options of ``JobRunner``, which describes them."""
+    """The fields are the options of ``JobRunner``, which describes them.
+
+    Attributes:
+        test_data: A test set that was given apart.
+        width: The argument of ``make_model`` that is told how many columns a job keeps.
+        shared: The paths of the layers and tensors that ``make_model`` does not build anew.
+    """
 
     make_model: Any
     data: Data
@@ -41,6 +46,7 @@ class Setup:
     monitor: str | None
     test_data: Data | None = None
     width: str | None = None
+    shared: frozenset[str] = frozenset()
 
     def build(self, job: Job) -> Any:
         """The job's fresh model. This seeds the global streams, so isolate them first."""
@@ -49,8 +55,7 @@ class Setup:
         if is_estimator(self.make_model):
             model = clone(self.make_model).set_params(**params)
         else:
-            # A layer among the settings would otherwise carry what it learnt to the next job.
-            model = self.make_model(**{name: _fresh(value) for name, value in params.items()})
+            model = self.make_model(**params)
         if is_estimator(model):
             return _seeded_estimator(model, job.seed)
         if not is_a(model, "LightningModule"):
@@ -58,6 +63,8 @@ class Setup:
                 "`make_model` must return a LightningModule or a scikit-learn estimator, got "
                 f"{type(model).__name__}."
             )
+        if self.shared:
+            unshare(model, self.shared)
         return model
 
     def model_params(self, job: Job) -> dict[str, Any]:
@@ -110,7 +117,7 @@ class Setup:
         view = self._view(self.data_of(part).dataset(for_training=False), rows, job)
         return make_loader(view, self.batch_size_of(job), self.loader, job.seed, for_training=False)
 
-    def datamodule(self, job: Job, train: Rows, validation: Rows | None) -> Any:
+    def datamodule(self, job: Job, model: Any, train: Rows, validation: Rows | None) -> Any:
         """Seeded, so that each data module of a job fits the same scaler."""
         assert self.data.factory is not None
         seed_everything(job.seed)
@@ -121,6 +128,11 @@ class Setup:
         module = self.data.factory(train.copy(), validation.copy(), **size)
         if not is_a(module, "LightningDataModule"):
             raise TypeError(f"The factory must return a data module, got {type(module).__name__}.")
+        if not isinstance(module, namespace_of(model).LightningDataModule):
+            raise TypeError(
+                "Import the module and the data module from one package: lightning, or "
+                "pytorch_lightning."
+            )
         return module
 
     def require_known_settings(self, job: Job) -> None:
@@ -147,20 +159,6 @@ def is_estimator(model: Any) -> bool:
     return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
 
 
-def require_unshared(one: nn.Module, other: nn.Module) -> None:
-    """Two builds may share only layers that no fit changes, such as a frozen backbone."""
-    theirs = {id(part) for part in (*other.parameters(), *other.modules())}
-    shared = [name for name, x in one.named_parameters() if x.requires_grad and id(x) in theirs]
-    for name, layer in one.named_modules():
-        has_state = isinstance(layer, Metric) or (isinstance(layer, _BatchNorm) and layer.training)
-        shared += [name] * (has_state and id(layer) in theirs)
-    if shared:
-        raise ValueError(
-            f"`make_model` gives every job the same {shared[0]}, so one fold would learn from "
-            "another's rows. Build it inside the function, or use copy.deepcopy."
-        )
-
-
 def seed_everything(seed: int) -> None:
     """Lightning's function also sets environment variables, which would outlive the job."""
     random.seed(seed)
@@ -168,11 +166,6 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-
-
-def _fresh(setting: Any) -> Any:
-    has_layers = any(isinstance(part, nn.Module) for part in tree_leaves(setting))
-    return copy.deepcopy(setting) if has_layers else setting
 
 
 def _names(function: Callable[..., Any], name: str) -> bool:

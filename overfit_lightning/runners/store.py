@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from overfit_lightning.runners.describing import describe, digest
 from overfit_lightning.runners.files import load_values, replacing, require_format, save_values
-from overfit_lightning.runners.fingerprint import describe, digest
 from overfit_lightning.runners.fitted_state import fitted_state
 from overfit_lightning.runners.job import Job, Outcome, settings_key
 

@@ -4,6 +4,7 @@ import copy
 import logging
 import signal
 import threading
+import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -49,7 +50,7 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
         val_limit = trainer.limit_val_batches
         trainer.limit_val_batches = val_limit if validates else 0
         if setup.data.factory is not None:
-            trainer.fit(model, datamodule=setup.datamodule(job, train, stop))
+            trainer.fit(model, datamodule=setup.datamodule(job, model, train, stop))
         else:
             validation = None if stop is None else setup.score_loader(job, stop)
             trainer.fit(model, setup.train_loader(job, train, model), validation)
@@ -75,7 +76,7 @@ def _validate(
     if setup.data.factory is None:
         trainer.validate(model, setup.score_loader(job, rows, part), verbose=False)
         return
-    datamodule = setup.datamodule(job, train, rows)
+    datamodule = setup.datamodule(job, model, train, rows)
     build_splits = datamodule.setup
     # Many data modules build their validation set for the stage "fit" alone.
     datamodule.setup = lambda stage: build_splits("fit")
@@ -91,6 +92,12 @@ def make_trainer(
     for callback in callbacks:
         if isinstance(callback, OverfitCallback):
             callback.verbose = False
+    loggers = options.get("logger")
+    for logger in loggers if isinstance(loggers, list | tuple) else [loggers]:
+        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+            # Jobs would otherwise race for the next version, or overwrite a pinned one.
+            own: Any = logger
+            own._version, own._experiment = f"job_{uuid.uuid4().hex[:8]}", None
     defaults = QUIET | {
         "enable_checkpointing": any(is_a(x, "Checkpoint") for x in callbacks),
         "enable_progress_bar": any(is_a(x, "ProgressBar") for x in callbacks),

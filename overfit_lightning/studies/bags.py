@@ -1,5 +1,6 @@
 """``bagging``: models fitted on bootstrap samples, scored on the rows that each missed."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
@@ -9,7 +10,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from overfit_lightning.curves.arguments import require_choice, require_count
+from overfit_lightning.curves.arguments import OverfitWarning, require_choice, require_count
 from overfit_lightning.report import study_figures
 from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
 from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
@@ -131,7 +132,12 @@ def finished(runner: JobRunner, jobs: list[Job], outcomes: list[Outcome]) -> dic
 
 
 def _score(predictor: Predictor, predictions: np.ndarray, rows: Rows) -> Estimate:
-    errors = judging.row_errors(predictions, predictor.targets()[rows], predictor.task).numpy()
+    try:
+        targets = predictor.targets()[rows]
+    except ValueError as error:  # the members are of use without a score
+        warnings.warn(f"There is no out-of-bag score. {error}", OverfitWarning, stacklevel=3)
+        return Estimate(np.nan, np.nan, np.nan)
+    errors = judging.row_errors(predictions, targets, predictor.task).numpy()
     return mean_of_rows(
         judging.as_score(errors, predictor.task),
         predictor.runner.splitter.units(rows),

@@ -75,7 +75,7 @@ class Ensemble(_Module):
         require_choice("task", task, *outputs.TASKS, None)
         self.models, self.combine, self.member_outputs = _checked(models), combine, predict
         self.networks = nn.ModuleList(x for x in self.models if isinstance(x, nn.Module))
-        self.task = task or _task_of(self.models, combine)
+        self.task, self._is_task_given = task or _task_of(self.models, combine), task is not None
         if combine == ("vote" if self.task == "regression" else "sum"):
             raise ValueError(f"combine={combine!r} does not suit a {self.task} task.")
         self.weights = [1.0] * len(self.models) if weights is None else list(map(float, weights))
@@ -152,6 +152,8 @@ class Ensemble(_Module):
         if targets is None:
             raise ValueError("To be scored, a batch must be (inputs, targets) or have 'labels'.")
         combined = self._combined(members)
+        if self.classes and not isinstance(self.classes[0], str):
+            targets = judging.class_indices(as_array(targets), np.array(self.classes))
         scores = {"loss": judging.row_losses(combined, targets, self.task)}
         if self.task != "regression":
             scores["acc"] = 1 - judging.row_errors(combined, targets, self.task)
@@ -193,7 +195,11 @@ class Ensemble(_Module):
         output, is_linear = (run(), False) if kind else outputs.watch_last_layer(run)
         output = outputs.without_lone_column(torch.atleast_1d(output))
         output = output if output.dtype == torch.float64 else output.float()
-        kind = self.member_kinds[number] = kind or outputs.output_kind(output, self.task, is_linear)
+        outputs.require_clear_class_axis(output.shape, self.task, self._is_task_given)
+        # Outputs that have once been unlike probabilities are logits for good.
+        if kind in (None, "probabilities"):
+            kind = self.member_kinds[number] = outputs.output_kind(output, self.task, is_linear)
+        assert kind is not None
         return outputs.without_logits(output, self.task, kind)
 
     def _hooked(self, model: Any, batch: Any) -> Any:
@@ -211,7 +217,7 @@ class Ensemble(_Module):
             return torch.as_tensor(self.member_outputs(estimator, rows))
         classes = np.array(self.classes) if is_classifier(estimator) else None
         output = torch.tensor(estimator_outputs(estimator, rows, classes), dtype=torch.float64)
-        is_two_columns = self.task == "binary" and len(self.classes) == 2
+        is_two_columns = self.task == "binary" and len(self.classes) == 2 == output.shape[-1]
         return output[:, 1] if is_two_columns else outputs.without_lone_column(output)
 
     def _combined(self, members: Tensor) -> Tensor:
@@ -258,7 +264,9 @@ def _checked(models: Iterable[Any]) -> list[Any]:
 def _task_of(models: list[Any], combine: Combine) -> TaskKind:
     networks = [model for model in models if isinstance(model, nn.Module)]
     if not networks:
-        return "multiclass" if is_classifier(models[0]) else "regression"
+        if not is_classifier(models[0]):
+            return "regression"
+        return "binary" if isinstance(models[0].classes_, list) else "multiclass"
     found = {x.task if isinstance(x, Ensemble) else outputs.task_by_loss(x) for x in networks}
     tasks = [task for task in found if task is not None]
     if len(tasks) == 1:
@@ -274,5 +282,7 @@ def _task_of(models: list[Any], combine: Combine) -> TaskKind:
 def _labels_of(models: list[Any], classes: Sequence[Any] | None) -> list[Any]:
     if classes is not None and len(classes):
         return np.asarray(classes).tolist()
-    seen = [model.classes_ for model in models if hasattr(model, "classes_")]
+    seen = [
+        model.classes_ for model in models if isinstance(getattr(model, "classes_", 0), np.ndarray)
+    ]
     return np.unique(np.concatenate(seen)).tolist() if seen else []

@@ -8,7 +8,7 @@ import numpy as np
 
 from overfit_lightning.runners.job import HELD_OUT, TRAIN, Job, Outcome, Rows, Watched, derive_seed
 from overfit_lightning.runners.job_runner import JobRunner
-from overfit_lightning.scoring.intervals import Estimate, corrected_mean
+from overfit_lightning.scoring.intervals import SHARED_TRAINING_ROWS, Estimate, corrected_mean
 from overfit_lightning.scoring.selection import Chooser, cross_fitted_losses, lowest_mean
 
 BLOCKS = 5
@@ -107,10 +107,11 @@ class Folds:
         """The winner's score, less the luck of having won."""
         own = self.estimate(winner, watched.name)
         chosen = watched.sign * cross_fitted_losses(self.losses(trials, watched), choose)
-        estimate = self.mean_of(chosen)
-        luck = estimate.mean - self.replicates(winner, watched.name).mean()
-        if own.high - own.low > estimate.high - estimate.low:
-            estimate = own
+        replicates = self.replicates(winner, watched.name)
+        luck = chosen.mean() - replicates.mean()
+        # Each fold votes in the others' choices, so their scores are correlated.
+        shared = (SHARED_TRAINING_ROWS - 1) / len(chosen) if len(trials) > 1 else 0.0
+        estimate = corrected_mean(max(chosen, replicates, key=np.var), self._overlap + shared)
         return estimate.around(own.mean + watched.sign * max(watched.sign * luck, 0.0))
 
 

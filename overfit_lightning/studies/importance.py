@@ -49,7 +49,7 @@ class Ranker:
         runner = self.predictor.runner
         has_classes = len(Information(runner, job).shares) > 0
         kind = RandomForestClassifier if has_classes else RandomForestRegressor
-        targets = runner.data.strata if has_classes else self.predictor.runner.data.network_targets
+        targets = runner.data.strata if has_classes else runner.data.numeric_targets
         assert targets is not None
         # Leaves of one row would credit noise for the last splits.
         forest = kind(

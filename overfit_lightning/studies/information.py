@@ -40,7 +40,7 @@ class Information:
             is_squared = names.is_whole_loss(metric) and (
                 not is_network or uses_squared_error(model)
             )
-            targets = self._data.network_targets
+            targets = self._data.numeric_targets
             if targets is not None and (is_squared or words == {"mse"}):
                 return float(targets.var(0).mean())
             return 0.0 if words == {"r2"} else None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,15 @@ def row_errors(predictions: Any, targets: Any, task: TaskKind) -> Tensor:
         return row_losses(predictions, targets, task)
     predictions, targets = _aligned(predictions, targets, task)
     return mean_of_each_row((hard_labels(predictions, task) != targets).to(predictions.dtype))
+
+
+def class_indices(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    if not (is_known := np.isin(labels, classes)).all():
+        raise ValueError(
+            f"The label {labels[~is_known][0]} is none of the model's {len(classes)} classes. "
+            "Pass labels= that count from 0 in the order of its outputs."
+        )
+    return (order := np.argsort(classes))[np.searchsorted(classes, labels, sorter=order)]
 
 
 def score_name(task: TaskKind) -> str:

@@ -133,7 +133,8 @@ def pick_winner(folds: Folds, trials: Sequence[Trial], choose: selection.Chooser
         losses += (whole - losses.mean(1))[:, None]
     if not np.isfinite(losses).all(1).any():
         errors = [trial.error for trial in trials if trial.error]
-        cause = f"The first error was:\n\n{errors[0]}" if errors else "Try lower learning rates."
+        usual = "The fits may diverge, or a fold may lack a class that the metric needs."
+        cause = f"The first error was:\n\n{errors[0]}" if errors else usual
         raise RuntimeError(f"No setting gave a finite {watched.name} on every fold. {cause}")
     return choose(losses)
 

@@ -64,7 +64,7 @@ def refuse_optimization(optimizers: list[Any], schedulers: list[Any]) -> str | N
     if isinstance(optimizers[0], torch.optim.LBFGS):
         return "LBFGS repeats the step"
     for part in (optimizers[0], *(config.scheduler for config in schedulers)):
-        if not type(part).__module__.startswith("torch.optim."):
+        if not type(part).__module__.startswith("torch.optim"):
             return f"{type(part).__name__} is not one of torch's own"
     if any(config.reduce_on_plateau and config.interval != "epoch" for config in schedulers):
         return "ReduceLROnPlateau acts on every step"

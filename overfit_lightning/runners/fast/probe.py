@@ -1,6 +1,7 @@
 """One plain step of a spare module, to learn whether stacking it could change the result."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,21 +20,26 @@ class Probe:
 
     Attributes:
         loss: Its loss.
-        gradient_norms: By the name of each parameter that got a gradient.
+        gradients: By the name of each parameter that got one.
+        layouts: The order in memory of each dropout layer's input, which its draws follow.
         activation_bytes: The memory that the step kept for its backward pass.
         data_draws: Whether reading the batch drew random numbers.
     """
 
-    loss: float
-    gradient_norms: dict[str, float]
+    loss: Tensor
+    gradients: dict[str, Tensor]
+    layouts: dict[str, list[int]]
     activation_bytes: int
     data_draws: bool
 
-    def require_match(self, loss: float, gradient_norms: dict[str, float]) -> None:
-        expected = torch.tensor([self.loss, *self.gradient_norms.values()])
-        found = torch.tensor([loss, *(gradient_norms.get(x, 0.0) for x in self.gradient_norms)])
-        margin = 1e-4 * float(expected.abs().max().nan_to_num())
-        if not torch.allclose(found, expected, rtol=1e-2, atol=margin, equal_nan=True):
+    def require_match(self, loss: Tensor, gradients: dict[str, Tensor]) -> None:
+        """Rounding and the kinks of ReLU leave far less than this between the two."""
+        floor = max((float(x.norm()) for x in self.gradients.values()), default=0.0) * 1e-2
+        pairs = [
+            (self.loss, loss),
+            *((x, gradients.get(k, 0 * x)) for k, x in self.gradients.items()),
+        ]
+        if any((found - own).norm() > 1e-2 * (own.norm() + floor) for own, found in pairs):
             raise NotStackable("a stacked step did not match a plain one")
 
 
@@ -52,13 +58,14 @@ def probe_first_step(spare: Member, device: torch.device) -> Probe:
         return tensor.detach()
 
     # Without dropout, since a GPU's kernel draws otherwise than a stack does.
-    rates = {layer: layer.p for layer in model.modules() if type(layer) is nn.Dropout}
-    for layer in rates:
-        layer.p = 0.0
+    layouts: dict[str, list[int]] = {}
+    dropouts = {path: x for path, x in model.named_modules() if type(x) is nn.Dropout}
+    for path, layer in dropouts.items():
+        vars(layer)["forward"] = partial(_note_layout, layouts, path)
     with logging_to(model, _ignore), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         loss = loss_of(step_of(model, "training_step")(batch, 0))
-    for layer, rate in rates.items():
-        layer.p = rate
+    for layer in dropouts.values():
+        del vars(layer)["forward"]
     if loss is None:
         raise NotStackable("training_step returns no loss")
     if likeness_of(model) != before:
@@ -67,11 +74,17 @@ def probe_first_step(spare: Member, device: torch.device) -> Probe:
     for metric in (layer for layer in model.modules() if isinstance(layer, Metric)):
         metric.reset()
     return Probe(
-        float(loss.detach()),
-        {name: float(x.grad.norm()) for name, x in model.named_parameters() if x.grad is not None},
+        loss.detach(),
+        {name: x.grad for name, x in model.named_parameters() if x.grad is not None},
+        layouts,
         sum(size for address, size in kept.items() if address not in weights),
         data_draws=after_reading.key() != spare.random_state.key(),
     )
+
+
+def _note_layout(layouts: dict[str, list[int]], path: str, input: Tensor) -> Tensor:
+    layouts[path] = sorted(range(input.ndim), key=lambda dim: -input.stride()[dim])
+    return input
 
 
 def _ignore(*_: Any, **__: Any) -> None: ...

@@ -178,7 +178,10 @@ class Stack:
         """On a CPU, the very masks that each member would draw under a Trainer."""
         if not any(self._rates[member][path] for member in members):
             return None
-        factors = torch.empty(len(members), *shape, dtype=dtype, device=self._device)
+        layout = self._probe.layouts.get(path, ())
+        order = [dim + 1 for dim in (layout if len(layout) == len(shape) else range(len(shape)))]
+        size = len(members), *shape
+        factors = torch.empty_permuted(size, [0, *order], dtype=dtype, device=self._device)
         drawn: dict[Stream, Tensor] = {}
         for member, own in zip(members, factors, strict=True):
             stream, kept = self._streams[member], 1 - self._rates[member][path]
@@ -192,14 +195,21 @@ class Stack:
 
     def _check_first_step(self, part: Part, position: int) -> None:
         own = part.positions.index(position)
-        batch = tree_map(lambda tensor: tensor[own : own + 1].clone(), part.batch)
-        leaves = self._weights.taken([position])
+        # On copies, so that this step leaves no trace in buffers or in the batch.
+        leaves = [
+            x.detach().clone().requires_grad_(x.requires_grad)
+            for x in self._weights.taken(part.positions)
+        ]
         tensors = self._weights.as_the_module_has_them(leaves)
+        batch = tree_map(Tensor.clone, part.batch)
         record = self._module.run("training_step", tensors, batch, 0, lambda *_: None)
         assert record.loss is not None
-        gradients = self._weights.gradients(record.loss, leaves)
-        norms = {self._module.names[slot]: float(x.norm()) for slot, x in gradients.items()}
-        self._probe.require_match(float(record.loss.detach()), norms)
+        found = self._weights.gradients(record.loss, leaves)
+        turned = self._weights.as_the_module_has_them(
+            [found.get(n, x) for n, x in enumerate(leaves)]
+        )
+        gradients = {self._module.names[slot]: turned[slot][own] for slot in found}
+        self._probe.require_match(record.loss[own].detach(), gradients)
         per_step = [
             logged.name
             for logged in record.logged

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten
 from torchmetrics import Metric
 
 from overfit_lightning.callbacks.step_values import returned_loss
+from overfit_lightning.runners.fast.batched_ops import BatchedOps
 from overfit_lightning.runners.fast.likeness import Machinery, NotStackable, Trap
 from overfit_lightning.runners.fast.member import step_of
 from overfit_lightning.runners.fast.solo import loss_of
@@ -107,7 +108,8 @@ class StackedModule(Machinery):
 
         def one_member(tensors: Sequence[Tensor], batch: Any) -> list[Tensor]:
             self._put(tensors)
-            output = self._steps[step](batch, index)
+            with BatchedOps():
+                output = self._steps[step](batch, index)
             if any(table[name] is not tensors[position] for table, name, position in self._places):
                 raise NotStackable("a step replaces a buffer or a parameter")
             loss = loss_of(output) if self._is_training else returned_loss(output)
