@@ -109,16 +109,21 @@ def trial_optimization(module: Any) -> tuple[list[Any], list[Any]] | None:
 
 
 def mentioned_by(module: Any) -> set[Any]:
-    """The names and constants in the user's own methods, without those that are overridden."""
+    """The names and constants in the user's own methods, and in the functions that they name."""
     library = namespace_of(module).LightningModule.__mro__
-    words: set[Any] = set()
+    functions = [value for value in vars(module).values() if inspect.isfunction(value)]
     replaced: set[str] = set()
     for cls in (cls for cls in type(module).__mro__ if cls not in library):
         for name, method in vars(cls).items():
-            if name in replaced or not inspect.isfunction(method):
-                continue
-            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-            words |= {*code.co_names, *code.co_consts}
-            if name not in code.co_names:  # as it is when it calls the one that it overrides
-                replaced.add(name)
+            if name not in replaced and inspect.isfunction(method := inspect.unwrap(method)):
+                functions.append(method)
+                # An overridden method counts only if the one that overrides it calls it.
+                replaced |= {name} - set(method.__code__.co_names)
+    for function in list(functions):
+        named = map(function.__globals__.get, function.__code__.co_names)
+        functions += [
+            x for x in named if inspect.isfunction(x) and x.__module__ == function.__module__
+        ]
+    codes = [function.__code__ for function in functions]
+    words = {word for code in codes for word in (*code.co_names, *code.co_consts)}
     return words | {key for word in words if isinstance(word, tuple) for key in word}

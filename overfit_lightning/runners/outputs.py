@@ -39,6 +39,7 @@ _BOUNDING |= {
     "square",
     "ndtr",
 }
+_IGNORED_LABEL = -100
 _SQUARED = {"mse_loss", "MSELoss"}
 _LOSSES: dict[TaskKind, set[str]] = {
     "multiclass": {"cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"},
@@ -65,7 +66,7 @@ def uses_squared_error(module: nn.Module) -> bool:
 
 def task_by_targets(outputs: np.ndarray, targets: np.ndarray) -> TaskKind:
     """For a module whose loss is its own."""
-    distinct = np.unique(targets)
+    distinct = np.setdiff1d(targets, [_IGNORED_LABEL])
     if outputs[0].size == targets[0].size:
         return "binary" if len(distinct) == 2 and not (distinct % 1).any() else "regression"
     could_be_classes = not (distinct % 1).any() and len(distinct) <= max(

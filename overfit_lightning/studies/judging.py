@@ -64,7 +64,8 @@ def mean_of_each_row(values: Tensor) -> Tensor:
 
 def _aligned(predictions: Any, targets: Any, task: TaskKind) -> tuple[Tensor, Tensor]:
     predictions = torch.as_tensor(predictions)
-    targets = torch.as_tensor(targets, device=predictions.device)
+    targets = targets if isinstance(targets, Tensor) else torch.tensor(targets)
+    targets = targets.to(predictions.device)
     if task != "multiclass":
         return predictions, targets.reshape(predictions.shape)
     if targets.shape == predictions.shape:
