@@ -82,6 +82,13 @@ def search(make_model, dataset, trainer, runner, space=SPACE, n_jobs=None):
     return ol.search(make_model, space, dataset, trainer=trainer, **options).best_score
 
 
+def warm_up(trainer):
+    """Neither side should pay for its first imports."""
+    data, rows = TensorDataset(torch.rand(100, 784), torch.arange(100) % 10), torch.arange(100)
+    search(partial(ol.demo.MLP, hidden=4), data, trainer, "auto")
+    one_trainer(ol.demo.MLP, {"hidden": 4}, data, rows, rows, trainer)
+
+
 def timed(work, *arguments, **options):
     start = time.perf_counter()
     result = work(*arguments, **options)
@@ -103,30 +110,32 @@ def main():
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--rows", type=int, default=2560)
     parser.add_argument("--accelerator", default="cpu")
-    parser.add_argument("--spread", action="store_true", help="also time both with n_jobs=2")
+    parser.add_argument("--spread", nargs="*", default=["mlp40", "mlp256", "cnn"])
     options = parser.parse_args()
     images = load_mnist5k()
     rows = torch.randperm(5000, generator=torch.Generator().manual_seed(0))[: options.rows]
     pixels, labels = images.pixels[rows], images.labels[rows]
     trainer = {"max_epochs": options.epochs, "accelerator": options.accelerator}
     known = cases(pixels, labels)
-    # Neither side should pay for the first imports.
-    search(known["mlp40"][0], Subset(known["mlp40"][1], range(100)), trainer, "auto")
-    one_trainer(known["mlp40"][0], {}, known["mlp40"][1], rows[:9] % 9, rows[:9] % 9, trainer)
-    print("| Case | Loop | ol.search | Speed | Best loss: loop, search |")
+    warm_up(trainer)
+    print("| Case | Loop | ol.search | Speed | Loop on both cores | Best loss: loop, search |")
     for name in options.cases or [*known, "scaling"]:
         if name == "scaling":
             scaling(known["mlp40"][0], pixels, labels, trainer)
             continue
         make_model, dataset, runner = known[name]
-        for n_jobs in (1, 2) if options.spread else (1,):
-            theirs, their_loss = timed(loop, make_model, dataset, labels, trainer, n_jobs)
-            ours, our_loss = timed(search, make_model, dataset, trainer, runner, n_jobs=n_jobs)
-            print(
-                f"| {name}{', n_jobs=2' * (n_jobs - 1)} | {theirs:.1f} s | {ours:.2f} s | "
-                f"{theirs / ours:.2f}x | {their_loss:.3f}, {our_loss:.3f} |",
-                flush=True,
-            )
+        theirs, their_loss = timed(loop, make_model, dataset, labels, trainer, 1)
+        ours, our_loss = timed(search, make_model, dataset, trainer, runner)
+        spread = ""
+        if name in options.spread:
+            joblib.Parallel(2)(joblib.delayed(warm_up)(trainer) for _ in range(2))
+            both = timed(loop, make_model, dataset, labels, trainer, 2)[0]
+            spread = f"{both:.1f} s ({both / ours:.1f}x)"
+        print(
+            f"| {name} | {theirs:.1f} s | {ours:.2f} s | {theirs / ours:.2f}x | {spread} | "
+            f"{their_loss:.3f}, {our_loss:.3f} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

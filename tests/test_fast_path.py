@@ -1,6 +1,8 @@
 """The fast path gives what a Trainer gives, or leaves the job to one."""
 
 import random
+import signal
+import threading
 from functools import partial
 
 import lightning as L
@@ -22,6 +24,16 @@ from overfit_lightning.runners.job_runner import JobRunner
 
 STACKED, ALONE = "stacked under", "member by member"
 SETTINGS = [{"lr": 0.05}, {"lr": 0.02, "weight_decay": 0.1, "dropout": 0.3}]
+
+
+@pytest.fixture
+def two_threads():
+    """With which small teams run side by side."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(threads)
 
 
 def run(make_model, runner, settings, data, **changes):
@@ -239,6 +251,46 @@ def reads_items(self, batch, batch_idx):
 )
 def test_same_weights_and_scores_as_a_trainer(make_model, way):
     assert_same(make_model, way)
+
+
+class Threaded(Net):
+    threads = set()  # noqa: RUF012
+
+    def training_step(self, batch, batch_idx):
+        self.threads.add(threading.current_thread() is threading.main_thread())
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "way"),
+    [
+        (Threaded, STACKED),
+        (Viewing, ALONE),
+        (scaled_by(lambda m, _: torch.rand(()) if m.current_epoch == 2 else 1), ALONE),
+    ],
+)
+def test_teams_side_by_side_give_the_same(make_model, way, two_threads):
+    assert_same(make_model, way, [{"dropout": 0.3}, {"dropout": 0.3, "hidden": 5}])
+    assert make_model is not Threaded or Threaded.threads == {True, False}
+
+
+def test_ctrl_c_ends_the_threads(two_threads):
+    class Interrupted(Viewing):
+        def training_step(self, batch, batch_idx):
+            if (self.global_step, self.lr) == (20, 0.05):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return super().training_step(batch, batch_idx)
+
+    threads = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        ol.search(
+            Interrupted,
+            {"lr": [0.05, 0.01]},
+            table(),
+            0.2,
+            **options(trainer={"max_epochs": 10**6}),
+        )
+    assert threading.active_count() <= threads + 1  # the progress bar's
 
 
 def test_the_demo_modules_qualify():

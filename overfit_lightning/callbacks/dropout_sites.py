@@ -60,7 +60,7 @@ def find_dropout_sites(model: nn.Module) -> list[DropoutSite]:
     sites = []
     compiled: dict[str, bool] = {}
     for path, layer in model.named_modules():
-        compiled[path] = compiled.get(path.rpartition(".")[0], False) or _is_compiled(layer)
+        compiled[path] = compiled.get(path.rpartition(".")[0], False) or is_compiled(layer)
         for attribute in _rate_attributes(layer):
             sites.append(DropoutSite(plain_name(path), layer, attribute, compiled[path]))
     return sites
@@ -101,7 +101,7 @@ def _names_read_after_init(cls: type) -> frozenset[str]:
     return frozenset(name for code in codes if code for name in code.co_names)
 
 
-def _is_compiled(layer: nn.Module) -> bool:
+def is_compiled(layer: nn.Module) -> bool:
     """By ``torch.compile(layer)``, by ``layer.compile()``, or through a compiled method."""
     if is_a(layer, "OptimizedModule"):
         return True

@@ -226,9 +226,7 @@ class JobRunner:
 
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
         tasks = sort_into_tasks(jobs, [self._route(job) for job in jobs])
-        results = run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self.n_jobs)
-        with closing(results):
-            yield from ((task.jobs[place], outcome) for task, place, outcome in results)
+        return run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self.n_jobs)
 
     def _route(self, job: Job) -> Route:
         key = settings_key(job.params), None if job.columns is None else len(job.columns)

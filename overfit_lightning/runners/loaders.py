@@ -69,7 +69,7 @@ class RowView(Dataset[Any]):
         return items if is_plain else list(map(self._edited, items, rows.tolist()))
 
     def gather(self, rows: Tensor) -> list[Tensor]:
-        return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.dataset.tensors]
+        return [take_rows(tensor, rows) for tensor in self.dataset.tensors]
 
     def _edited(self, item: Any, row: int | None) -> Any:
         if self.columns is not None:
@@ -85,6 +85,14 @@ class _Collated(list[Any]):
 
 def collate(items: list[Any]) -> Any:
     return list(items) if isinstance(items, _Collated) else default_collate(items)
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """``index_select`` is ten times quicker on a matrix than on the same rows as images."""
+    rows = rows.to(tensor.device, non_blocking=True)
+    if tensor.ndim < 3 or not tensor.is_contiguous():
+        return tensor.index_select(0, rows)
+    return tensor.flatten(1).index_select(0, rows).view(-1, *tensor.shape[1:])
 
 
 def keep_columns(inputs: Tensor, columns: Tensor, narrows: bool) -> Tensor:

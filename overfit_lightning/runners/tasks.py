@@ -1,8 +1,8 @@
 """Sorts jobs into tasks, the units of work that one process takes, and carries a task out."""
 
 import traceback
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Hashable, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -72,20 +72,26 @@ def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
     return tasks
 
 
-def run_task(
-    setup: Setup, task: Task, device: torch.device, choice: RunnerChoice
-) -> Iterator[tuple[int, Outcome]]:
-    """Each job's place in the task with its outcome, as soon as it has one."""
-    # Lightning enables gradients for a fit, whatever the caller has set.
+def run_here(
+    setup: Setup, tasks: Sequence[Task], device: torch.device, choice: RunnerChoice
+) -> Generator[tuple[Job, Outcome], None, None]:
+    """Each job with its outcome, as soon as it has one."""
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    fast = FastRunner(setup, device).run(task.jobs for task in tasks if task.runner == "stacked")
+    # Lightning enables gradients for a fit, whatever the caller has set.
     with on_device, private_randomness(device), torch.inference_mode(False), torch.enable_grad():
-        results: Any = [(job, NotServed(task.reason)) for job in task.jobs]
-        if task.runner == "stacked":
-            results = FastRunner(setup, device).run(task.jobs)
-        for job, outcome in results:
-            if not isinstance(outcome, Outcome):
-                outcome = _run_plainly(setup, job, task.runner, device, choice, outcome)
-            yield task.jobs.index(job), _finished(job, outcome)
+        with closing(fast):
+            for job, outcome in fast:
+                if not isinstance(outcome, Outcome):
+                    outcome = _run_plainly(setup, job, "stacked", device, choice, outcome)
+                yield job, _finished(job, outcome)
+        for task in (task for task in tasks if task.runner != "stacked"):
+            for job in task.jobs:
+                refusal = NotServed(task.reason)
+                yield (
+                    job,
+                    _finished(job, _run_plainly(setup, job, task.runner, device, choice, refusal)),
+                )
 
 
 def refuse_fast_path(reason: object) -> ValueError:

@@ -13,9 +13,9 @@ import torch
 from joblib.parallel import get_active_backend
 from torch import Tensor
 
-from overfit_lightning.runners.job import Outcome
+from overfit_lightning.runners.job import Job, Outcome
 from overfit_lightning.runners.setup import Setup
-from overfit_lightning.runners.tasks import RunnerChoice, Task, run_task
+from overfit_lightning.runners.tasks import RunnerChoice, Task, run_here
 
 _SHARED_FROM_BYTES = 2**20
 _TASKS_PER_WORKER_IN_A_WAVE = 2
@@ -27,13 +27,12 @@ def run_tasks(
     devices: Sequence[torch.device],
     choice: RunnerChoice,
     n_jobs: int | None,
-) -> Generator[tuple[Task, int, Outcome], None, None]:
+) -> Generator[tuple[Job, Outcome], None, None]:
     workers = min(joblib.effective_n_jobs(n_jobs), len(tasks)) if tasks else 0
     backend = get_active_backend()[0]
     is_local = type(backend).__module__.startswith("joblib")
     if workers <= 1 and (is_local or not tasks):
-        for task in tasks:
-            yield from ((task, *result) for result in run_task(setup, task, devices[0], choice))
+        yield from run_here(setup, tasks, devices[0], choice)
         return
     if getattr(backend, "uses_threads", False):
         raise ValueError("Jobs in threads would share one random stream. Use joblib's processes.")
@@ -52,7 +51,7 @@ def run_tasks(
     with joblib.Parallel(n_jobs, return_as=return_as, mmap_mode="c", batch_size=1) as parallel:
         for start in range(0, len(calls), wave):
             for number, results in parallel(calls[start : start + wave]):
-                yield from ((tasks[number], *result) for result in pickle.loads(results))
+                yield from zip(tasks[number].jobs, pickle.loads(results), strict=True)
 
 
 @dataclass(frozen=True)
@@ -106,6 +105,7 @@ def _work(
 ) -> tuple[int, bytes]:
     if threads:
         torch.set_num_threads(threads)
-    results = list(run_task(parcel.open(), pickle.loads(task), device, choice))
+    opened = pickle.loads(task)
+    outcomes = dict(run_here(parcel.open(), [opened], device, choice))
     # As bytes, or torch would pass each tensor through shared memory and a file descriptor.
-    return number, cloudpickle.dumps(results)
+    return number, cloudpickle.dumps([outcomes[job] for job in opened.jobs])

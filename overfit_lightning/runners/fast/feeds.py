@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from overfit_lightning.callbacks.step_values import rows_in
 from overfit_lightning.runners.fast.likeness import NotStackable
 from overfit_lightning.runners.fast.member import Member, RandomState
-from overfit_lightning.runners.loaders import EpochOrder, RowView
+from overfit_lightning.runners.loaders import EpochOrder, RowView, take_rows
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,8 @@ class Feed:
             parts = []
             for length, positions in by_length.items():
                 rows = np.concatenate([orders[x][start : start + size] for x in positions])
-                index = torch.from_numpy(rows).to(tensors[0].device, non_blocking=True)
-                batch = [
-                    tensor.index_select(0, index).unflatten(0, (-1, length)).to(self._device)
-                    for tensor in tensors
-                ]
+                taken = (take_rows(tensor, torch.from_numpy(rows)) for tensor in tensors)
+                batch = [x.unflatten(0, (-1, length)).to(self._device) for x in taken]
                 parts.append(Part(positions, batch, length))
             yield parts
 

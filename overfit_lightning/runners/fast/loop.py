@@ -1,6 +1,6 @@
 """The loop itself, in the order in which a Trainer does things."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from overfit_lightning.runners.fast.member import Member
@@ -19,6 +19,9 @@ class Team(Protocol):
     @property
     def members(self) -> list[Member]: ...
 
+    def begin(self, has_company: bool) -> None:
+        """With company, the global random streams are not this team's to use."""
+
     def batches(self, epoch: int) -> Iterable[Any]: ...
 
     def step(self, batch: Any, index: int) -> None: ...
@@ -35,9 +38,10 @@ class Team(Protocol):
         """Take up the finished members again, to score them."""
 
 
-def train_and_score(team: Team) -> list[Outcome]:
+def train_and_score(team: Team, check: Callable[[bool], None]) -> list[Outcome]:
+    """``check`` may end the run after any step. It is told to be thorough once an epoch."""
     members = list(team.members)
-    _train(team)
+    _train(team, check)
     for member in members:
         if member.stopper:
             member.stopper.restore()
@@ -54,7 +58,7 @@ def train_and_score(team: Team) -> list[Outcome]:
     return [_outcome(*pair, team.description) for pair in zip(members, tallies, strict=True)]
 
 
-def _train(team: Team) -> None:
+def _train(team: Team, check: Callable[[bool], None]) -> None:
     clock = team.clock
     for epoch in range(clock.max_epochs):
         clock.current_epoch, clock.training = epoch, True
@@ -62,6 +66,7 @@ def _train(team: Team) -> None:
         for index, batch in enumerate(team.batches(epoch)):
             team.step(batch, index)
             clock.global_step += 1
+            check(index == 0)
             for leader in scheduled:
                 leader.step_schedulers("step", index + 1, None)
         clock.training = False

@@ -75,7 +75,7 @@ class Member:
         self.optimizer = optimizers[0]
         self.stopper = Stopper(callbacks[0], self) if callbacks else None
         self.random_state = RandomState.now()
-        self.epochs = 0
+        self.epochs, self.reseeds = 0, True
 
     def step_schedulers(self, interval: str, done: int, scores: dict[str, float] | None) -> None:
         """Plateau schedulers step when there are ``scores``, and the others when not."""

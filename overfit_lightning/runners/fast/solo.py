@@ -1,6 +1,7 @@
 """Member by member: the user's steps as they are, without a Trainer around them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,16 +32,28 @@ class Solo:
         self, setup: Setup, member: Member, device: torch.device, why: str, channels_last: bool
     ) -> None:
         self.members, self.clock = [member], member.clock
-        self.description = f"member by member, since {why}"
+        self.description, self.why = f"member by member, since {why}", why
         self._setup, self._member, self._device = setup, member, device
         self._convolutions = convolutions_of(member.model) if channels_last else []
+        self.is_channels_last = bool(self._convolutions)
         self._lay_out(torch.channels_last)
         self._training_step = step_of(member.model, "training_step")
         self._logged: dict[str, Any] = {}
         self._metrics: dict[int, Metric] = {}
         fuse(member.optimizer)
-        seed_everything(member.job.seed)
-        member.random_state.resume()
+        self._dropouts: list[nn.Module] = []
+
+    def begin(self, has_company: bool) -> None:
+        member = self._member
+        if has_company:
+            member.reseeds = False
+            generator = torch.Generator().set_state(member.random_state.torch)
+            self._dropouts = [x for x in member.model.modules() if type(x) is nn.Dropout]
+            for layer in self._dropouts:
+                vars(layer)["forward"] = partial(_dropout, layer, generator)
+        else:
+            seed_everything(member.job.seed)
+            member.random_state.resume()
 
     def batches(self, epoch: int) -> Iterable[Any]:
         loader = self._member.loader
@@ -77,6 +90,8 @@ class Solo:
     def keep(self, members: list[Member]) -> None:
         if not members:
             self._lay_out(torch.contiguous_format)
+            for layer in self._dropouts:
+                vars(layer).pop("forward", None)
 
     def regroup(self, members: list[Member]) -> None:
         self._lay_out(torch.channels_last)
@@ -102,7 +117,7 @@ def score_alone(
 ) -> Tallied | None:
     if rows is None:
         return None
-    if part:
+    if part and member.reseeds:
         seed_everything(member.job.seed)
     model, tally = member.model, Tally()
     step = step_of(model, "validation_step")
@@ -111,6 +126,20 @@ def score_alone(
             tally.start_batch(rows_in(batch))
             tally.add_output(step(to_device(batch, device), index))
     return tally.finish()
+
+
+def draw_dropout(factors: Tensor, rate: float, generator: torch.Generator) -> Tensor:
+    """Fill ``factors`` with the very draws that torch's dropout makes on a CPU."""
+    if rate in (0, 1):
+        return factors.fill_(1 - rate)
+    return factors.bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+
+
+def _dropout(layer: Any, generator: torch.Generator, input: Tensor) -> Tensor:
+    if not (layer.training and layer.p):
+        return input
+    factors = draw_dropout(torch.empty_like(input), layer.p, generator)
+    return input.mul_(factors) if layer.inplace else input * factors
 
 
 def convolutions_of(model: nn.Module) -> list[nn.Conv2d]:

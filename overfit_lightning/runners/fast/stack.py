@@ -21,7 +21,7 @@ from overfit_lightning.runners.fast.likeness import (
 from overfit_lightning.runners.fast.member import Member, RandomState
 from overfit_lightning.runners.fast.probe import Probe
 from overfit_lightning.runners.fast.replay import Replay
-from overfit_lightning.runners.fast.solo import score_alone
+from overfit_lightning.runners.fast.solo import draw_dropout, score_alone
 from overfit_lightning.runners.fast.stacked_module import StackedModule, StepRecord
 from overfit_lightning.runners.fast.stacked_weights import StackedWeights
 from overfit_lightning.runners.fast.tally import Tallied, evaluating, named_options
@@ -48,7 +48,7 @@ class Stack:
         probe: Probe,
         device: torch.device,
     ) -> None:
-        members = list(likenesses)
+        members, self.likenesses = list(likenesses), likenesses
         self.clock, self.description = spare.clock, "stacked under torch.vmap"
         self._setup, self._device, self._feed = setup, device, Feed(device)
         self._probe, self._probed = probe, members[-1]
@@ -68,7 +68,11 @@ class Stack:
             )
         # A collection links the states of its metrics, which a replay would count twice.
         self._scores_alone = any(isinstance(x, MetricCollection) for x in spare.model.modules())
+
+    def begin(self, has_company: bool) -> None:
         self._state = _python_state(self._module.module)
+        for member in self.members:
+            member.reseeds = not has_company
 
     @property
     def members(self) -> list[Member]:
@@ -168,30 +172,32 @@ class Stack:
         return replay.finish()
 
     def _run(self, step: str, leaves: list[Tensor], part: Part, index: int) -> StepRecord:
-        tensors = self._weights.as_the_module_has_them(leaves)
-        noise = partial(self._dropout_factors, [self.members[x] for x in part.positions])
-        return self._module.run(step, tensors, part.batch, index, noise)
+        members = [self.members[position] for position in part.positions]
+
+        def noise(path: str) -> Any:
+            is_used = any(self._rates[member][path] for member in members)
+            return partial(self._dropout_factors, members, path) if is_used else None
+
+        return self._module.run(step, leaves, part.batch, index, noise)
 
     def _dropout_factors(
         self, members: list[Member], path: str, shape: torch.Size, dtype: torch.dtype
-    ) -> Tensor | None:
+    ) -> Tensor:
         """On a CPU, the very masks that each member would draw under a Trainer."""
-        if not any(self._rates[member][path] for member in members):
-            return None
         layout = self._probe.layouts.get(path, ())
         order = [dim + 1 for dim in (layout if len(layout) == len(shape) else range(len(shape)))]
-        size = len(members), *shape
-        factors = torch.empty_permuted(size, [0, *order], dtype=dtype, device=self._device)
-        drawn: dict[Stream, Tensor] = {}
-        for member, own in zip(members, factors, strict=True):
-            stream, kept = self._streams[member], 1 - self._rates[member][path]
-            if kept in (0, 1):
-                own.fill_(kept)
-            elif stream in drawn:
-                own.copy_(drawn[stream])
-            else:
-                drawn[stream] = own.bernoulli_(kept, generator=stream.generator).div_(kept)
-        return factors
+        # Members that share a stream share its draw.
+        draws = {self._streams[member]: self._rates[member][path] for member in members}
+        factors = torch.empty_permuted(
+            (len(draws), *shape), [0, *order], dtype=dtype, device=self._device
+        )
+        for (stream, rate), own in zip(draws.items(), factors, strict=True):
+            draw_dropout(own, rate, stream.generator)
+        if len(draws) == len(members):
+            return factors
+        place = {stream: number for number, stream in enumerate(draws)}
+        places = torch.tensor([place[self._streams[member]] for member in members])
+        return factors.index_select(0, places.to(self._device, non_blocking=True))
 
     def _check_first_step(self, part: Part, position: int) -> None:
         own = part.positions.index(position)
@@ -200,15 +206,11 @@ class Stack:
             x.detach().clone().requires_grad_(x.requires_grad)
             for x in self._weights.taken(part.positions)
         ]
-        tensors = self._weights.as_the_module_has_them(leaves)
         batch = tree_map(Tensor.clone, part.batch)
-        record = self._module.run("training_step", tensors, batch, 0, lambda *_: None)
+        record = self._module.run("training_step", leaves, batch, 0, lambda *_: None)
         assert record.loss is not None
         found = self._weights.gradients(record.loss, leaves)
-        turned = self._weights.as_the_module_has_them(
-            [found.get(n, x) for n, x in enumerate(leaves)]
-        )
-        gradients = {self._module.names[slot]: turned[slot][own] for slot in found}
+        gradients = {self._module.names[slot]: stack[own] for slot, stack in found.items()}
         self._probe.require_match(record.loss[own].detach(), gradients)
         per_step = [
             logged.name

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._functorch import _add_batch_dim, current_level
-from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.utils._pytree import tree_flatten
 from torchmetrics import Metric
 
 from overfit_lightning.callbacks.step_values import returned_loss
-from overfit_lightning.runners.fast.batched_ops import BatchedOps
+from overfit_lightning.runners.fast.batched_ops import BatchedOps, for_all_members
 from overfit_lightning.runners.fast.likeness import Machinery, NotStackable, Trap
 from overfit_lightning.runners.fast.member import step_of
 from overfit_lightning.runners.fast.solo import loss_of
 
-# Given a dropout layer's path and one member's input shape, the factors for all; None for ones.
-Noise = Callable[[str, torch.Size, torch.dtype], Tensor | None]
+# For a dropout layer's path, what draws all the members' factors, given the shape and the type of
+# one member's input; or None if all the rates are 0.
+Noise = Callable[[str], Callable[[torch.Size, torch.dtype], Tensor] | None]
 
 
 class BatchValue(Trap):
@@ -163,15 +162,10 @@ class StackedModule(Machinery):
         return BatchValue(len(self._record.calls) - 1)
 
     def _dropout(self, layer: nn.Dropout, path: str, input: Tensor) -> Tensor:
-        if not layer.training:
+        if not (layer.training and (draw := self._noise(path))):
             return input
-        shape, dtype = input.shape, input.dtype
         # vmap would draw from one generator, and a member's masks would depend on its stack.
-        with temporarily_pop_interpreter_stack():
-            factors = self._noise(path, shape, dtype)
-        if factors is None:
-            return input
-        factors = _add_batch_dim(factors, 0, current_level())
+        factors = for_all_members(partial(draw, input.shape, input.dtype))
         return input.mul_(factors) if layer.inplace else input * factors
 
 

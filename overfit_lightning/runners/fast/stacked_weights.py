@@ -40,9 +40,6 @@ class StackedWeights:
     def __init__(self, members: Sequence[Member], names: list[str]) -> None:
         self._tensors = {member: _tensors_of(member.model, names) for member in members}
         first = members[0]
-        # vmap leaves the gradient of a linear layer's weight transposed. So is its stack.
-        linear = {id(x.weight) for x in first.model.modules() if type(x) is nn.Linear}
-        self._transposed = [id(tensor) in linear for tensor in self._tensors[first]]
         self._trained = [n for n, x in enumerate(self._tensors[first]) if x.requires_grad]
         cohorts: dict[Hashable, _Cohort] = {}
         for member in members:
@@ -65,12 +62,12 @@ class StackedWeights:
         """Stack these members. Optimiser state follows them, and the others leave."""
         for member in set(self.members) - set(members):
             for tensor in self._tensors[member]:
-                tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+                tensor.data = tensor.data.clone()
         self.members, self._stacks = members, []
         columns = zip(*(self._tensors[member] for member in members), strict=True)
-        for column, is_transposed in zip(columns, self._transposed, strict=False):
-            stack = torch.stack([x.data.mT if is_transposed else x.data for x in column])
-            for tensor, part in zip(column, stack.mT if is_transposed else stack, strict=True):
+        for column in columns:
+            stack = torch.stack([tensor.data for tensor in column])
+            for tensor, part in zip(column, stack, strict=True):
                 tensor.data = part
             self._stacks.append(stack)
         self._cohorts = [x for x in self._cohorts if not set(x.members).isdisjoint(members)]
@@ -89,9 +86,6 @@ class StackedWeights:
         for slot in self._trained:
             leaves[slot].requires_grad_()
         return leaves
-
-    def as_the_module_has_them(self, leaves: list[Tensor]) -> list[Tensor]:
-        return [x.mT if flag else x for x, flag in zip(leaves, self._transposed, strict=True)]
 
     def gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[int, Tensor]:
         trained = [leaves[slot] for slot in self._trained]
