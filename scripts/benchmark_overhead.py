@@ -58,10 +58,9 @@ OTHERS = {
 }
 
 
-def race(data, hidden, epochs, options):
+def race(data, hidden, epochs, options, contenders):
     """The seconds that each contender's fit took."""
     referee = greenlet.getcurrent()
-    contenders = CONTENDERS | (OTHERS if data.name == "mnist5k" else {})
 
     class TakingTurns(MLP):
         def on_train_batch_start(self, batch, batch_idx):
@@ -136,9 +135,10 @@ def main():
         data.prepare_data()
         data.setup()
     print("Lasting copies of the weights:", lasting_copies(tasks[0][0], bare))
-    race(tasks[0][0], 8, 1, trainers["default"])  # so that nobody pays for first imports
+    race(tasks[0][0], 8, 1, trainers["default"], CONTENDERS | OTHERS)  # for the first imports
     for (data, epochs), hidden, label in product(tasks, [(512, 512), (128,)], trainers):
-        seconds = race(data, hidden, epochs, trainers[label])
+        contenders = CONTENDERS | (OTHERS if data.name == "mnist5k" else {})
+        seconds = race(data, hidden, epochs, trainers[label], contenders)
         plain = seconds.pop("plain")
         print(f"{data.name}, {epochs} epochs, hidden {hidden}, {label} Trainer: {plain:.1f} s")
         for name, taken in seconds.items():

@@ -66,8 +66,8 @@ def one_trainer(make_model, params, dataset, train, held_out, trainer):
     return trainer.validate(model, scored, verbose=False)[0]["val_loss"]
 
 
-def loop(make_model, dataset, labels, trainer, n_jobs):
-    settings = [dict(zip(SPACE, values, strict=True)) for values in product(*SPACE.values())]
+def loop(make_model, dataset, labels, trainer, n_jobs, space=SPACE):
+    settings = [dict(zip(space, values, strict=True)) for values in product(*space.values())]
     folds = list(StratifiedKFold(5, shuffle=True, random_state=0).split(labels, labels))
     losses = joblib.Parallel(n_jobs)(
         joblib.delayed(one_trainer)(make_model, params, dataset, *fold, trainer)
@@ -77,8 +77,8 @@ def loop(make_model, dataset, labels, trainer, n_jobs):
     return float(torch.tensor(losses).view(-1, 5).mean(1).min())
 
 
-def search(make_model, dataset, trainer, runner, space=SPACE, n_jobs=None):
-    options = {"refit": False, "runner": runner, "n_jobs": n_jobs, "progress": False}
+def search(make_model, dataset, trainer, runner, space=SPACE):
+    options = {"refit": False, "runner": runner, "progress": False}
     return ol.search(make_model, space, dataset, trainer=trainer, **options).best_score
 
 
@@ -93,6 +93,27 @@ def timed(work, *arguments, **options):
     start = time.perf_counter()
     result = work(*arguments, **options)
     return time.perf_counter() - start, result
+
+
+def in_turns(make_model, dataset, labels, trainer, runner):
+    """The loop's time and ours. A shared machine drifts, so they alternate in parts."""
+    parts = [SPACE | {"dropout": [rate]} for rate in SPACE["dropout"]]
+    if runner == "trainer":
+        parts = [part | {"lr": [lr]} for part in parts for lr in SPACE["lr"]]
+    # Only the whole grid fills the stacks, so that is timed in each turn.
+    is_whole = runner != "trainer" and make_model.func is ol.demo.MLP
+    theirs, ours = [], []
+    for part in parts:
+        theirs.append(timed(loop, make_model, dataset, labels, trainer, 1, part))
+        ours.append(
+            timed(search, make_model, dataset, trainer, runner, SPACE if is_whole else part)
+        )
+    (their_times, their_losses), (our_times, our_losses) = (
+        zip(*theirs, strict=True),
+        zip(*ours, strict=True),
+    )
+    our_time = sum(our_times) / (len(parts) if is_whole else 1)
+    return sum(their_times), min(their_losses), our_time, min(our_losses)
 
 
 def scaling(make_model, pixels, labels, trainer):
@@ -124,8 +145,7 @@ def main():
             scaling(known["mlp40"][0], pixels, labels, trainer)
             continue
         make_model, dataset, runner = known[name]
-        theirs, their_loss = timed(loop, make_model, dataset, labels, trainer, 1)
-        ours, our_loss = timed(search, make_model, dataset, trainer, runner)
+        theirs, their_loss, ours, our_loss = in_turns(make_model, dataset, labels, trainer, runner)
         spread = ""
         if name in options.spread:
             joblib.Parallel(2)(joblib.delayed(warm_up)(trainer) for _ in range(2))

@@ -4,8 +4,10 @@ python3 scripts/run.py demo [options of `overfit-lightning demo`]
 python3 scripts/run.py test [options of pytest]
 """
 
+import compileall
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -31,7 +33,11 @@ def install(extra: str) -> None:
         return
     print(f"Installing into {ENVIRONMENT}. The first time takes a few minutes.", flush=True)
     venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    run("python", "-m", "pip", "install", "--quiet", TORCH, "--editable", f".[{extra}]")
+    pip = ("-m", "pip", "install", "--quiet", "--no-compile")
+    run("python", *pip, TORCH, "--editable", f".[{extra}]")
+    # pip would compile on one core, and thousands of files that are never imported.
+    unused = re.compile(r"\b(tests?|transformers.models|rllib)\b")
+    compileall.compile_dir(ENVIRONMENT, maxlevels=20, rx=unused, quiet=2, workers=0)
     stamp.write_text(wanted)
 
 
@@ -48,7 +54,7 @@ def main() -> None:
         run("ruff", "format", "--check")
         run("lint-imports")
         run("mypy")
-        run("pytest", "-q", "--numprocesses=2", *arguments)
+        run("pytest", "-q", "--numprocesses=2", "--dist=worksteal", *arguments)
     else:
         sys.exit(__doc__)
 

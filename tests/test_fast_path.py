@@ -100,6 +100,12 @@ def two_groups(self):
     return torch.optim.Adam([{"params": [self.net[0].weight]}, head], self.lr)
 
 
+def clamped(self):
+    optimizer = sgd(self)
+    optimizer.register_step_post_hook(lambda *_: self.net[0].weight.data.clamp_(-0.2, 0.2))
+    return optimizer
+
+
 class Normed(Net):
     def __init__(self, **settings):
         super().__init__(**settings)
@@ -154,7 +160,7 @@ class Smoothed(Net):
         self.save_hyperparameters()
 
     def training_step(self, batch, batch_idx):
-        smoothing = self.hparams.smoothing if self.current_epoch else 0.0
+        smoothing = float(self.hparams.smoothing) if self.current_epoch else 0.0
         return F.cross_entropy(self(batch[0]), batch[1], label_smoothing=smoothing)
 
 
@@ -229,6 +235,7 @@ def reads_items(self, batch, batch_idx):
         pytest.param(variant(validation_step=reads_items), STACKED, id="item in validation"),
         pytest.param(scaled_by(lambda m, _: 1 + m.global_step), STACKED, id="global step"),
         pytest.param(optimised(lambda m: torch.optim.Adagrad(m.parameters(), m.lr)), ALONE),
+        pytest.param(optimised(clamped), ALONE, id="optimiser hook"),
         pytest.param(Counting, ALONE, id="counter"),
         pytest.param(Recurrent, ALONE, id="lstm"),
         pytest.param(Viewing, ALONE, id="view"),

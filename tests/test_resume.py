@@ -16,10 +16,10 @@ import torch
 from sklearn.tree import DecisionTreeClassifier
 from studied import Net, Rows, cross_validate, search, table
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.nn.modules.module import register_module_forward_hook
 
 import overfit_lightning as ol
-from overfit_lightning.runners import job_runner
+from overfit_lightning.runners.workers import Workers
 
 SPACE = {"lr": [0.01, 0.05], "hidden": [4, 8]}
 
@@ -27,18 +27,18 @@ SPACE = {"lr": [0.01, 0.05], "hidden": [4, 8]}
 @pytest.fixture
 def trained(monkeypatch):
     """The jobs that have been sent off to be trained."""
-    jobs, run_tasks = [], job_runner.run_tasks
+    jobs, run_tasks = [], Workers.run
 
-    def counting(setup, tasks, *others):
+    def counting(workers, setup, tasks, *others):
         jobs.extend(job for task in tasks for job in task.jobs)
-        return run_tasks(setup, tasks, *others)
+        return run_tasks(workers, setup, tasks, *others)
 
-    monkeypatch.setattr(job_runner, "run_tasks", counting)
+    monkeypatch.setattr(Workers, "run", counting)
     return jobs
 
 
 def killed_at(moment, work):
-    """Run ``work`` in a child that dies at that step of an optimiser, or of writing a file."""
+    """Run ``work`` in a child that dies at that forward pass, or step of writing a file."""
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     try:
@@ -49,7 +49,7 @@ def killed_at(moment, work):
             if next(moments) == moment:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        register_optimizer_step_post_hook(tick)
+        register_module_forward_hook(lambda layer, *_: tick() if type(layer) is Net else None)
         os.fsync = lambda file: (tick(), fsync(file), tick())
         work()
     finally:
@@ -60,7 +60,7 @@ def killed_at(moment, work):
 def test_a_search_killed_at_20_points_resumes_to_the_same_result(trained):
     run = partial(search, space=SPACE, test=0.2, params={"dropout": 0.2}, trainer={"max_epochs": 1})
     expected, left = run(), set()
-    for moment in random.Random(0).sample(range(44), 20):
+    for moment in random.Random(0).sample(range(56), 20):
         assert killed_at(moment, partial(run, folder=f"study{moment}"))
         saved = len(list(Path(f"study{moment}").glob("jobs/*.pt")))
         trained.clear()

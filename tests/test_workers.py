@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 from overfit_lightning.runners.workers import _Parcel
 
+ONCE = {"max_epochs": 1}
 SPACE = {"hidden": [4, 8], "dropout": [0.0, 0.3]}
 
 
@@ -26,8 +27,8 @@ def test_results_do_not_depend_on_the_number_of_processes():
     alone, spread = (search(space=SPACE, n_jobs=n_jobs) for n_jobs in (1, 2))
     assert spread.results.equals(alone.results)
     big = {"data": table(50_000), "cv": [(range(64), range(64, 96)), (range(32, 96), range(32))]}
-    alone = cross_validate(Local, **big)
-    spread = cross_validate(Local, **big, n_jobs=2, loader={"num_workers": 1})
+    alone = cross_validate(Local, **big, trainer=ONCE)
+    spread = cross_validate(Local, **big, n_jobs=2, loader={"num_workers": 1}, trainer=ONCE)
     assert list(spread.scores) == pytest.approx(list(alone.scores), rel=1e-6)
     for model in spread.models:
         process, threads, is_mapped = model.found

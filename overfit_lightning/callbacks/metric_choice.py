@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lightning.pytorch import Trainer
 
 from overfit_lightning.curves import names
+from overfit_lightning.curves.history import Check
 from overfit_lightning.curves.names import Mode
 
 RETURNED_LOSS = "val_loss"
@@ -31,6 +32,16 @@ class MetricChoice:
     @property
     def is_loss(self) -> bool:
         return self.key == self.returned_key or names.is_whole_loss(self.key)
+
+    def check(
+        self, values: dict[str, float], loss: float, twin: float, step: int, epoch: int
+    ) -> Check:
+        """``loss`` and ``twin`` are the training steps' means of the loss and of this metric."""
+        # An accuracy stays finite when the weights do not.
+        losses = names.validation_losses(filter(names.is_whole_loss, values))
+        is_broken = not self.is_loss and any(not math.isfinite(values[key]) for key in losses)
+        running = math.inf if is_broken else loss
+        return Check(loss if self.is_loss else twin, values[self.key], running, step, epoch)
 
 
 def choose_metric(

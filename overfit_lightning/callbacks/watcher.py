@@ -215,15 +215,8 @@ class Watcher(OverfitCallback):
             values[choice.returned_key] = means["returned"]
         if choice.key not in values:  # some modules score only every few validations
             return
-        running = means["loss"]
-        train = running if choice.is_loss else means["twin"]
-        # An accuracy stays finite when the weights do not.
-        losses = names.validation_losses(filter(names.is_whole_loss, values))
-        if not choice.is_loss and any(not math.isfinite(values[key]) for key in losses):
-            running = math.inf
-        check = Check(
-            train, values[choice.key], running, trainer.global_step, trainer.current_epoch
-        )
+        moment = trainer.global_step, trainer.current_epoch
+        check = choice.check(values, means["loss"], means["twin"], *moment)
         self._start_interval()
         self._on_check(trainer, pl_module, Reading(choice, values, check, rows))
 

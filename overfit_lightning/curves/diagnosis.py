@@ -206,6 +206,8 @@ def _find_underfitting(
 
 def _judge_level(history: History, trend: Trend, target: float | None) -> _Finding:
     flat = f"Validation is flat within noise of {trend.noise:.1%}"
+    if trend.noise > 1:
+        flat = "Validation jumps by more than its own size from check to check"
     more_data = "More epochs will not help. Try more data, augmentation, dropout or weight decay."
     training, span = trend.train_lately, "over the last quarter"
     is_unsure = trend.rise > max(MIN_RISE, 4 * trend.noise)

@@ -11,9 +11,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import stem
+from overfit_lightning.report.canvas import COLOURS, HELD_OUT, TRAIN, chart
 
-_TRAIN_COLOUR, _VAL_COLOUR = "#0072b2", "#d55e00"
-_RUN_COLOURS = (_VAL_COLOUR, _TRAIN_COLOUR, "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_RUN_COLOURS = (HELD_OUT, TRAIN, *COLOURS[2:])
 MOST_COMPARED = len(_RUN_COLOURS)
 _TRAIN_LABELS = {
     "clean": "training (eval mode)",
@@ -43,9 +43,9 @@ def plot_history(
     marker = "." if len(history) < 30 else None
     if (known := np.isfinite(train)).any():
         at, label = positions[drawn][known], _TRAIN_LABELS[history.train_source]
-        axes.plot(at, train[known], color=_TRAIN_COLOUR, marker=marker, label=label)
+        axes.plot(at, train[known], color=TRAIN, marker=marker, label=label)
         axes.fill_between(at, train[known], val[known], color="0.93", label="gap")
-    axes.plot(positions[drawn], val, color=_VAL_COLOUR, marker=marker, label="validation")
+    axes.plot(positions[drawn], val, color=HELD_OUT, marker=marker, label="validation")
     if (best := history.best_index) is not None:
         label = f"best: {history.val[best]:.4g} at {unit.split()[-1]} {positions[best]}"
         axes.axvline(positions[best], color="0.3", linestyle=":", linewidth=1)
@@ -86,9 +86,9 @@ def put_legend_above(figure: Figure, *, columns: int) -> None:
 
 
 def _frame(unit: str, histories: list[History]) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.4, 3.6), dpi=122)
+    # A fixed layout is drawn sooner, which counts at the end of a short fit.
+    figure, axes = chart("", unit, "", layout=None)
     figure.subplots_adjust(left=0.14, right=0.97, bottom=0.14, top=0.91)
-    axes = figure.subplots()
     label = "summed loss" if "+" in histories[0].name else stem(histories[0].name)
     if _needs_log_scale(histories):
         label += " (log scale)"
@@ -97,10 +97,8 @@ def _frame(unit: str, histories: list[History]) -> tuple[Figure, Axes]:
         axes.yaxis.set_minor_formatter(NullFormatter())
         if max(_height(history) for history in histories) < 10 * _TALL:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.set_xlabel(unit)
     axes.set_ylabel(label, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=(1, 2, 5, 10)))
-    axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 

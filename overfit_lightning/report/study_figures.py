@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from overfit_lightning.curves.names import stem
+from overfit_lightning.report.canvas import HELD_OUT, TRAIN, chart
 
-_TRAIN, _HELD_OUT = "#0072b2", "#d55e00"
 _LONGEST_LABEL = 60
 
 # A mean, and the two ends of its interval.
@@ -21,11 +21,11 @@ def plot_folds(metric: str, train: np.ndarray, held_out: np.ndarray, estimate: B
     mean, low, high = estimate
     figure, axes = _chart(f"Held out: {mean:.4g} ({low:.4g} to {high:.4g})", "fold", stem(metric))
     folds = np.arange(len(held_out))
-    axes.axhspan(low, high, color=_HELD_OUT, alpha=0.12, lw=0, label="95% interval of the mean")
-    axes.axhline(mean, color=_HELD_OUT, lw=1)
+    axes.axhspan(low, high, color=HELD_OUT, alpha=0.12, lw=0, label="95% interval of the mean")
+    axes.axhline(mean, color=HELD_OUT, lw=1)
     axes.vlines(folds, train, held_out, color="0.8", zorder=1)
-    axes.plot(folds, train, "s", color=_TRAIN, label="training")
-    axes.plot(folds, held_out, "o", color=_HELD_OUT, label="held out")
+    axes.plot(folds, train, "s", color=TRAIN, label="training")
+    axes.plot(folds, held_out, "o", color=HELD_OUT, label="held out")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return _with_legend(figure)
 
@@ -39,8 +39,8 @@ def plot_settings(
     # The interval of two folds is so wide that it would hide the others.
     is_complete = table["status"] == "complete"
     margins = [x.where(is_complete) for x in (mean - table["low"], table["high"] - mean)]
-    axes.errorbar(mean, places, None, margins, "o", color=_HELD_OUT, label="held out, 95%")
-    axes.plot(table["train"], places, "s", color=_TRAIN, label="training")
+    axes.errorbar(mean, places, None, margins, "o", color=HELD_OUT, label="held out, 95%")
+    axes.plot(table["train"], places, "s", color=TRAIN, label="training")
     axes.plot(mean[is_winner], places[is_winner], "k*", markersize=12, label="winner", zorder=3)
     axes.axvline(corrected[0], color="0.3", ls=":", lw=1, label="winner, corrected")
     notes = ["" if status == "complete" else f" ({status})" for status in table["status"]]
@@ -62,7 +62,7 @@ def plot_curve(
     figure, axes = _chart(title, axis, stem(metric))
     positions = _place(axes, values)
     order = np.argsort(positions)
-    styles = [(_TRAIN, "s"), (_HELD_OUT, "o")][-len(bands) :]
+    styles = [(TRAIN, "s"), (HELD_OUT, "o")][-len(bands) :]
     for (label, band), (colour, marker) in zip(bands.items(), styles, strict=True):
         mean, low, high = (np.asarray(side, float)[order] for side in band)
         axes.fill_between(positions[order], low, high, color=colour, alpha=0.15, lw=0)
@@ -84,7 +84,7 @@ def plot_bars(
     title: str, axis: str, labels: Sequence[str], values: Sequence[float], stressed: Sequence[bool]
 ) -> Figure:
     figure, axes = _chart(title, axis, "", rows=len(labels))
-    colours = [_HELD_OUT if is_stressed else "0.7" for is_stressed in stressed]
+    colours = [HELD_OUT if is_stressed else "0.7" for is_stressed in stressed]
     axes.bar_label(axes.barh(range(len(labels)), values, color=colours), fmt="%.3g", padding=3)
     axes.margins(x=0.15)
     _name_rows(axes, labels)
@@ -93,13 +93,7 @@ def plot_bars(
 
 def _chart(title: str, across: str, up: str, rows: int = 0) -> tuple[Figure, Axes]:
     height = 1.5 + 0.26 * rows if rows else 4.0
-    figure = Figure(figsize=(6.4, max(height, 2.4)), dpi=122, layout="constrained")
-    axes = figure.subplots()
-    axes.set_title(title, loc="left", parse_math=False)
-    axes.set_xlabel(across, parse_math=False)
-    axes.set_ylabel(up, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
+    return chart(title, across, up, (6.4, max(height, 2.4)))
 
 
 def _with_legend(figure: Figure) -> Figure:

@@ -3,22 +3,23 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from overfit_lightning.report.canvas import HELD_OUT, TRAIN, chart
 
 if TYPE_CHECKING:
     from overfit_lightning.scoring.temperature import TemperatureResult
     from overfit_lightning.scoring.threshold_result import ThresholdResult
 
-_IN_SAMPLE, _HELD_OUT, _UNTUNED = "#0072b2", "#d55e00", "0.45"
+_UNTUNED = "0.45"
 _MOST_NAMED = 30
 
 
 def plot_threshold(result: "ThresholdResult") -> Figure:
     """The score at each threshold, with the cross-fitted score at the chosen one."""
-    figure, axes = _chart(f"Threshold {result.threshold:.4g}", "threshold", result.metric)
+    figure, axes = chart(f"Threshold {result.threshold:.4g}", "threshold", result.metric)
     thresholds, default = result.curve["threshold"], result.layout.default_threshold
-    axes.plot(thresholds, result.curve["score"], color=_IN_SAMPLE, label="on the tuning rows")
+    axes.plot(thresholds, result.curve["score"], color=TRAIN, label="on the tuning rows")
     for held in result.curve.keys() & {"precision", "recall"}:
         axes.plot(thresholds, result.curve[held], "--", color="#009e73", label=f"their {held}")
     label = f"untuned: {result.default_score:.3g}"
@@ -29,7 +30,7 @@ def plot_threshold(result: "ThresholdResult") -> Figure:
         result.score,
         [[result.score - low], [high - result.score]],
         fmt="o",
-        color=_HELD_OUT,
+        color=HELD_OUT,
         capsize=4,
         label=f"cross-fitted: {result.score:.3g} ({low:.3g} to {high:.3g})",
     )
@@ -41,11 +42,11 @@ def plot_classes(result: "ThresholdResult") -> Figure:
     """Each class's score before tuning and after it."""
     table = result.table
     title = f"{result.metric}: {result.default_score:.3g} untuned, {result.score:.3g} tuned"
-    figure, axes = _chart(title, "class", "score of each class")
+    figure, axes = chart(title, "class", "score of each class")
     positions = np.arange(len(table))
     axes.vlines(positions, table["default_score"], table["score"], color="0.8")
     axes.plot(positions, table["default_score"], "s", color=_UNTUNED, label="untuned")
-    axes.plot(positions, table["score"], "o", color=_HELD_OUT, label="tuned, cross-fitted")
+    axes.plot(positions, table["score"], "o", color=HELD_OUT, label="tuned, cross-fitted")
     if len(table) <= _MOST_NAMED:
         names = [str(name)[:20] for name in table.index]
         rotation = 90 if len(names) * max(map(len, names)) > 45 else 0
@@ -57,23 +58,14 @@ def plot_classes(result: "ThresholdResult") -> Figure:
 def plot_reliability(result: "TemperatureResult") -> Figure:
     """How often a predicted probability came true, before scaling and after it."""
     title = f"Temperature {result.temperature:.3g}"
-    figure, axes = _chart(title, "predicted probability", "share that came true")
+    figure, axes = chart(title, "predicted probability", "share that came true")
     axes.plot([0, 1], [0, 1], ":", color="0.3", linewidth=1)
     for scaling, style, colour, loss in (
         ("before", "s-", _UNTUNED, result.default_score),
-        ("after", "o-", _HELD_OUT, result.score),
+        ("after", "o-", HELD_OUT, result.score),
     ):
         bins = result.table.query("scaling == @scaling")
         label = f"{scaling}: log loss {loss:.3g}"
         axes.plot(bins["predicted"], bins["observed"], style, color=colour, label=label)
     axes.legend(edgecolor="0.85", fontsize="small")
     return figure
-
-
-def _chart(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5.4, 3.6), dpi=122, layout="constrained")
-    axes = figure.subplots()
-    axes.set_title(title, loc="left")
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes

@@ -23,7 +23,7 @@ from lightning.pytorch import LightningModule
 from scipy import sparse
 from torch import Tensor, nn
 
-from overfit_lightning.runners.data import as_array
+from overfit_lightning.runners.conversion import as_array
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SETTINGS = (int, float, str, tuple, dict, Namespace, SimpleNamespace, Tensor, np.ndarray, partial)

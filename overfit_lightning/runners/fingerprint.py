@@ -11,7 +11,34 @@ from torchmetrics import Metric
 from overfit_lightning.callbacks.isolation import private_randomness
 from overfit_lightning.runners.data import Data, is_tensors
 from overfit_lightning.runners.describing import arguments_of, describe, differs, digest
-from overfit_lightning.runners.needs import trial_optimization
+from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.stand_in import trial_optimization
+
+# These change where or how fast a job runs, so a folder can be resumed under others.
+_INCIDENTAL = {"accelerator", "devices", "logger", "default_root_dir", "enable_progress_bar"}
+_INCIDENTAL |= {"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"}
+
+
+def describe_study(
+    setup: Setup, settings: dict[str, Any], model: Any, reseeded: Any
+) -> dict[str, Any]:
+    """By the words that name each part to the user."""
+    settings = settings | {
+        "make_model": setup.make_model,
+        "trainer": {name: x for name, x in setup.trainer.items() if name not in _INCIDENTAL},
+        "loader": {name: x for name, x in setup.loader.items() if name not in _INCIDENTAL},
+        "batch_size": setup.batch_size,
+        "validation_size": setup.validation_size,
+        "monitor": setup.monitor,
+        "groups": setup.splitter.groups,
+        "ordered": setup.splitter.ordered,
+        "stratify": setup.splitter.strata is not None,
+    }
+    return describe(settings) | {
+        "the model": describe_model(model, reseeded),
+        "the data": describe_data(setup.data),
+        "the test data": describe_data(setup.test_data),
+    }
 
 
 def describe_model(model: Any, reseeded: Any) -> Any:

@@ -97,3 +97,10 @@ def settings_key(value: Any) -> Hashable:
 def derive_seed(seed: int, *path: int) -> int:
     """Independent seeds for the parts of one study."""
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0])
+
+
+def last_line(error: str) -> str:
+    """The exception that ends a traceback, with the first line of its message."""
+    lines = error.splitlines()
+    last_frame = max((n for n, line in enumerate(lines) if line.startswith('  File "')), default=-1)
+    return next((line for line in lines[last_frame + 1 :] if not line.startswith(" ")), lines[-1])

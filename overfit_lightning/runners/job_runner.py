@@ -1,17 +1,15 @@
 """The one runner to which every study hands its jobs."""
 
-import inspect
 import warnings
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from overfit_lightning.callbacks.isolation import private_randomness
@@ -24,12 +22,13 @@ from overfit_lightning.curves.arguments import (
 )
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.runners import fingerprint
-from overfit_lightning.runners.data import Data, number_groups, weight_type
-from overfit_lightning.runners.describing import describe
+from overfit_lightning.runners.conversion import weight_type
+from overfit_lightning.runners.data import Data, number_groups
 from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.fitted_state import load_fitted_state
-from overfit_lightning.runners.job import Job, Outcome, Watched, settings_key
-from overfit_lightning.runners.needs import overrides
+from overfit_lightning.runners.inspection import overrides
+from overfit_lightning.runners.job import Job, Outcome, Watched, last_line, settings_key
+from overfit_lightning.runners.options import require_factory, require_options
 from overfit_lightning.runners.setup import Setup, is_estimator
 from overfit_lightning.runners.sharing import shared_paths
 from overfit_lightning.runners.sklearn_runner import ACCURACY
@@ -42,34 +41,10 @@ from overfit_lightning.runners.tasks import (
     route_of,
     sort_into_tasks,
 )
-from overfit_lightning.runners.workers import run_tasks
+from overfit_lightning.runners.workers import Workers
 
 MOST_JOBS = 1_000_000
 _CPU = torch.device("cpu")
-# These change where or how fast a job runs, so a folder can be resumed under others.
-_INCIDENTAL = {"accelerator", "devices", "logger", "default_root_dir", "enable_progress_bar"}
-_INCIDENTAL |= {"num_workers", "pin_memory", "persistent_workers", "prefetch_factor"}
-
-
-class StudyOptions(TypedDict, total=False):
-    """The options that every study takes. ``JobRunner`` describes them."""
-
-    trainer: Mapping[str, Any] | None
-    batch_size: int
-    loader: Mapping[str, Any] | None
-    score_dataset: Any
-    labels: Any
-    groups: Any
-    ordered: bool
-    stratify: bool
-    validation_size: float | None
-    monitor: str | None
-    mode: Mode | None
-    seed: int
-    n_jobs: int | None
-    runner: RunnerChoice
-    folder: str | PathLike[str] | None
-    progress: bool
 
 
 class JobRunner:
@@ -127,8 +102,8 @@ class JobRunner:
         require_choice("mode", mode, "min", "max", None)
         if validation_size is not None:
             require_number("validation_size", validation_size, 0, 0.9)
-        _require_factory(make_model)
-        _require_options(trainer, loader)
+        require_factory(make_model)
+        require_options(trainer, loader)
         data = Data(dataset, score_dataset, labels)
         if data.factory is not None and (loader or score_dataset is not None):
             raise ValueError(
@@ -152,6 +127,7 @@ class JobRunner:
         self._store: Store | None = None
         self._routes: dict[Hashable, Route] = {}
         self._bar: Any = None
+        self._workers = Workers(n_jobs, runner)
         self._has_finished_one = False
         self._devices: list[torch.device] = []
 
@@ -183,10 +159,13 @@ class JobRunner:
         if jobs > MOST_JOBS:
             raise ValueError(f"{name} would run {jobs:,} jobs, and the limit is {MOST_JOBS:,}.")
         self._study = {"kind of study": name, **settings}
-        with tqdm(desc=name, total=jobs, unit="job", disable=not self._progress) as self._bar:
-            yield
-            self._bar.total = self._bar.n
-        self._bar = None
+        self._bar = tqdm(desc=name, total=jobs, unit="job", disable=not self._progress)
+        try:
+            with self._bar, closing(self._workers):
+                yield
+                self._bar.total = self._bar.n
+        finally:
+            self._bar = None
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         """An outcome for each job. A job that fails gives a warning, and the rest go on.
@@ -226,7 +205,11 @@ class JobRunner:
 
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
         tasks = sort_into_tasks(jobs, [self._route(job) for job in jobs])
-        return run_tasks(self.setup, tasks, self._devices or [_CPU], self._choice, self.n_jobs)
+        try:
+            yield from self._workers.run(self.setup, tasks, self._devices or [_CPU])
+        finally:
+            if self._bar is None:  # models fitted again after the study
+                self._workers.close()
 
     def _route(self, job: Job) -> Route:
         key = settings_key(job.params), None if job.columns is None else len(job.columns)
@@ -243,7 +226,9 @@ class JobRunner:
             if self._choice == "stacked" and route.runner != "stacked":
                 raise refuse_fast_path(route.reason or "the model is an estimator")
             if self.folder and not self._store:
-                self._store = Store(self.folder, self._describe(model, reseeded))
+                settings = self._study | {"mode": self._mode, "seed": self.seed}
+                description = fingerprint.describe_study(self.setup, settings, model, reseeded)
+                self._store = Store(self.folder, description)
             self._routes[key] = route
         return self._routes[key]
 
@@ -296,57 +281,4 @@ class JobRunner:
             f"{last_line(error)}",
             OverfitWarning,
             stacklevel=4,
-        )
-
-    def _describe(self, model: Any, reseeded: Any) -> dict[str, Any]:
-        setup, splitter = self.setup, self.splitter
-        settings = self._study | {
-            "make_model": setup.make_model,
-            "trainer": {name: x for name, x in setup.trainer.items() if name not in _INCIDENTAL},
-            "loader": {name: x for name, x in setup.loader.items() if name not in _INCIDENTAL},
-            "batch_size": setup.batch_size,
-            "validation_size": setup.validation_size,
-            "monitor": setup.monitor,
-            "mode": self._mode,
-            "seed": self.seed,
-            "groups": splitter.groups,
-            "ordered": splitter.ordered,
-            "stratify": splitter.strata is not None,
-        }
-        return describe(settings) | {
-            "the model": fingerprint.describe_model(model, reseeded),
-            "the data": fingerprint.describe_data(self.data),
-            "the test data": fingerprint.describe_data(setup.test_data),
-        }
-
-
-def last_line(error: str) -> str:
-    """The exception that ends a traceback, with the first line of its message."""
-    lines = error.splitlines()
-    last_frame = max((n for n, line in enumerate(lines) if line.startswith('  File "')), default=-1)
-    return next((line for line in lines[last_frame + 1 :] if not line.startswith(" ")), lines[-1])
-
-
-def _require_factory(make_model: Any) -> None:
-    if isinstance(make_model, nn.Module) or not (callable(make_model) or is_estimator(make_model)):
-        raise TypeError(
-            "`make_model` must build a fresh model for every job: pass the class, or a function "
-            f"such as `lambda: Model(...)`. Got an instance of {type(make_model).__name__}."
-        )
-
-
-def _require_options(trainer: Any, loader: Any) -> None:
-    for name, options in (("trainer", trainer), ("loader", loader)):
-        if not isinstance(options, Mapping | None):
-            raise TypeError(
-                f"`{name}` must be a dict of keyword arguments, since every job gets a fresh "
-                f"one. Got {type(options).__name__}."
-            )
-    own = {"dataset", "batch_size", "sampler", "batch_sampler", "generator"}
-    if refused := set(loader or ()) - (
-        inspect.signature(DataLoader.__init__).parameters.keys() - own
-    ):
-        raise ValueError(
-            f"`loader` cannot set {', '.join(sorted(refused))}. Pass batch_size= by itself, and "
-            "for a sampler pass a function that builds a data module from each job's rows."
         )

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset, default_collate
 
-from overfit_lightning.runners.data import as_targets, is_tensors
+from overfit_lightning.runners.conversion import as_targets
+from overfit_lightning.runners.data import is_tensors
 from overfit_lightning.runners.job import Job, Rows
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from overfit_lightning.runners.needs import mentioned_by
+from overfit_lightning.runners.inspection import mentioned_by
 from overfit_lightning.scoring.arrays import are_distributions, are_probabilities, as_array
 
 # "binary" is one yes or no for each output, so it covers several labels too.

@@ -14,14 +14,14 @@ from sklearn.utils import _safe_indexing
 from torch import Tensor, nn
 
 from overfit_lightning.callbacks.base import is_a
-from overfit_lightning.callbacks.isolation import private_randomness
-from overfit_lightning.runners.data import as_array, split_item
-from overfit_lightning.runners.fast.tally import evaluating
+from overfit_lightning.callbacks.isolation import evaluating, private_randomness
+from overfit_lightning.runners.conversion import as_array, split_item
+from overfit_lightning.runners.inspection import overrides
 from overfit_lightning.runners.job import Job, Outcome, Rows
-from overfit_lightning.runners.needs import attached, overrides
 from overfit_lightning.runners.outputs import watch_last_layer
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.sklearn_runner import class_probabilities, estimator_rows
+from overfit_lightning.runners.stand_in import attached
 from overfit_lightning.runners.trainer_runner import make_trainer, quiet_lightning
 
 Predict = Callable[[Any, Any], Any]

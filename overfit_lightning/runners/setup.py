@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.runners.data import Data
+from overfit_lightning.runners.inspection import namespace_of
 from overfit_lightning.runners.job import TEST, Job, Rows
 from overfit_lightning.runners.loaders import RowView, make_loader
-from overfit_lightning.runners.needs import namespace_of
 from overfit_lightning.runners.sharing import unshare
 from overfit_lightning.runners.splits import Splitter
 

@@ -19,8 +19,9 @@ from overfit_lightning.callbacks.base import OverfitCallback, StatelessCallback,
 from overfit_lightning.callbacks.metric_choice import RETURNED_LOSS, mode_of, name_returned_loss
 from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.runners.inspection import namespace_of
 from overfit_lightning.runners.job import Job, Outcome, Rows, Scores
-from overfit_lightning.runners.needs import namespace_of, needs_validation
+from overfit_lightning.runners.needs import needs_validation
 from overfit_lightning.runners.setup import Setup, seed_everything
 
 QUIET = {

@@ -3,7 +3,9 @@
 import io
 import pickle
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -21,37 +23,48 @@ _SHARED_FROM_BYTES = 2**20
 _TASKS_PER_WORKER_IN_A_WAVE = 2
 
 
-def run_tasks(
-    setup: Setup,
-    tasks: Sequence[Task],
-    devices: Sequence[torch.device],
-    choice: RunnerChoice,
-    n_jobs: int | None,
-) -> Generator[tuple[Job, Outcome], None, None]:
-    workers = min(joblib.effective_n_jobs(n_jobs), len(tasks)) if tasks else 0
-    backend = get_active_backend()[0]
-    is_local = type(backend).__module__.startswith("joblib")
-    if workers <= 1 and (is_local or not tasks):
-        yield from run_here(setup, tasks, devices[0], choice)
-        return
-    if getattr(backend, "uses_threads", False):
-        raise ValueError("Jobs in threads would share one random stream. Use joblib's processes.")
-    parcel = _Parcel.of(setup)
-    # A cluster sets its workers' threads itself.
-    threads = max(min(torch.get_num_threads(), joblib.cpu_count() // workers), 1) * is_local
-    calls = [
-        joblib.delayed(_work)(number, parcel, cloudpickle.dumps(task), device, choice, threads)
-        for number, task in enumerate(tasks)
-        for device in [devices[number % len(devices)]]
-    ]
-    # Results must arrive as they finish, to be saved. Ray's backend gives them only in bulk.
-    streams = getattr(backend, "supports_return_generator", False)
-    wave = len(calls) if streams else workers * _TASKS_PER_WORKER_IN_A_WAVE
-    return_as = "generator_unordered" if streams else "list"
-    with joblib.Parallel(n_jobs, return_as=return_as, mmap_mode="c", batch_size=1) as parallel:
+class Workers:
+    """Keeps its processes from one round of a study to the next, until it is closed."""
+
+    def __init__(self, n_jobs: int | None, choice: RunnerChoice) -> None:
+        self._n_jobs, self._choice = n_jobs, choice
+        self._open = ExitStack()
+        self._parallel: Any = None
+
+    def run(
+        self, setup: Setup, tasks: Sequence[Task], devices: Sequence[torch.device]
+    ) -> Generator[tuple[Job, Outcome], None, None]:
+        count = min(joblib.effective_n_jobs(self._n_jobs), len(tasks)) if tasks else 0
+        backend = get_active_backend()[0]
+        is_local = type(backend).__module__.startswith("joblib")
+        if count <= 1 and (is_local or not tasks):
+            yield from run_here(setup, tasks, devices[0], self._choice)
+            return
+        if getattr(backend, "uses_threads", False):
+            raise ValueError("Jobs in threads would share one random stream. Use processes.")
+        # A cluster sets its workers' threads itself.
+        threads = max(min(torch.get_num_threads(), joblib.cpu_count() // count), 1) * is_local
+        work = partial(joblib.delayed(_work), _Parcel.of(setup), self._choice, threads)
+        calls = [
+            work(number, cloudpickle.dumps(task), devices[number % len(devices)])
+            for number, task in enumerate(tasks)
+        ]
+        # Results must arrive as they finish, to be saved. Ray's backend gives them only in bulk.
+        streams = getattr(backend, "supports_return_generator", False)
+        if self._parallel is None:
+            return_as = "generator_unordered" if streams else "list"
+            parallel = joblib.Parallel(
+                self._n_jobs, return_as=return_as, mmap_mode="c", batch_size=1
+            )
+            self._parallel = self._open.enter_context(parallel)
+        wave = len(calls) if streams else count * _TASKS_PER_WORKER_IN_A_WAVE
         for start in range(0, len(calls), wave):
-            for number, results in parallel(calls[start : start + wave]):
+            for number, results in self._parallel(calls[start : start + wave]):
                 yield from zip(tasks[number].jobs, pickle.loads(results), strict=True)
+
+    def close(self) -> None:
+        self._parallel = None
+        self._open.close()
 
 
 @dataclass(frozen=True)
@@ -96,12 +109,12 @@ def _large_array(item: Any) -> np.ndarray | None:
 
 
 def _work(
-    number: int,
     parcel: _Parcel,
-    task: bytes,
-    device: torch.device,
     choice: RunnerChoice,
     threads: int,
+    number: int,
+    task: bytes,
+    device: torch.device,
 ) -> tuple[int, bytes]:
     if threads:
         torch.set_num_threads(threads)

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from overfit_lightning.curves.arguments import require_count, require_number
 from overfit_lightning.report import study_figures
 from overfit_lightning.runners.job import Rows
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.intervals import SHARED_TRAINING_ROWS, Estimate, mean_of_rows

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 from sklearn.base import is_classifier, is_regressor
 
+from overfit_lightning.callbacks.isolation import evaluating
 from overfit_lightning.curves.arguments import require_choice, require_count
+from overfit_lightning.report.canvas import COLOURS
 from overfit_lightning.scoring.arrays import (
     Floats,
     are_distributions,
@@ -23,7 +25,6 @@ from overfit_lightning.scoring.arrays import (
     as_numbers,
 )
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MOST_CLASSES = 20
 _BATCH_ROWS = 4096
 _MARGIN = 0.08
@@ -118,15 +119,9 @@ def _outputs(model: Any, grid: Floats, like: Any) -> NDArray[Any]:
 def _run_module(module: torch.nn.Module, grid: Floats) -> torch.Tensor:
     tensors = chain(module.parameters(), module.buffers())
     like = next((x for x in tensors if x.is_floating_point()), torch.empty(0))
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        with torch.no_grad():
-            batches = torch.as_tensor(grid).to(like).split(_BATCH_ROWS)
-            return torch.cat([module(batch).cpu() for batch in batches])
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+    with evaluating(module), torch.no_grad():
+        batches = torch.as_tensor(grid).to(like).split(_BATCH_ROWS)
+        return torch.cat([module(batch).cpu() for batch in batches])
 
 
 def _predicts_values(model: Any, targets: NDArray[Any]) -> bool:
@@ -169,8 +164,8 @@ def _draw_classes(
     legend: bool,
 ) -> None:
     count = len(classes)
-    few = count <= len(_COLOURS)
-    colours = to_rgba_array(_COLOURS) if few else colormaps["turbo"](np.linspace(0, 1, count))
+    few = count <= len(COLOURS)
+    colours = to_rgba_array(COLOURS) if few else colormaps["turbo"](np.linspace(0, 1, count))
     surface = probabilities.reshape(*mesh[0].shape, count)
     winners, ranked = surface.argmax(-1), np.sort(surface, -1)
     depth = 0.06 + 0.28 * (ranked[..., -1:] - ranked[..., -2:-1])

@@ -6,7 +6,8 @@ from typing import Any, Unpack
 
 from matplotlib.figure import Figure
 
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.scoring.intervals import Estimate
 from overfit_lightning.scoring.selection import lowest_mean
 from overfit_lightning.studies.folds import Folds, Trial, follow_time_order

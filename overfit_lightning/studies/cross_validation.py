@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.report import study_figures
 from overfit_lightning.runners.job import HELD_OUT, TRAIN, Outcome, Rows
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import OutputKind, TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.intervals import Estimate

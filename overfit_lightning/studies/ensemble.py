@@ -18,10 +18,11 @@ from torch.utils._pytree import tree_map_only
 from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_choice
 from overfit_lightning.runners import outputs
-from overfit_lightning.runners.data import as_array, network_inputs, split_item, weight_type
-from overfit_lightning.runners.needs import attached, overrides
+from overfit_lightning.runners.conversion import as_array, network_inputs, split_item, weight_type
+from overfit_lightning.runners.inspection import overrides
 from overfit_lightning.runners.outputs import OutputKind, TaskKind
 from overfit_lightning.runners.predict import Predict, estimator_outputs, forward_on_inputs
+from overfit_lightning.runners.stand_in import attached
 from overfit_lightning.studies import ensemble_file, judging
 
 if TYPE_CHECKING:

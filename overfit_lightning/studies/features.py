@@ -13,10 +13,11 @@ from torch import nn
 
 from overfit_lightning.curves.arguments import require_choice, require_count, require_number
 from overfit_lightning.report import study_figures
-from overfit_lightning.runners.data import network_inputs, weight_type
+from overfit_lightning.runners.conversion import network_inputs, weight_type
 from overfit_lightning.runners.job import Job, derive_seed
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
 from overfit_lightning.runners.loaders import keep_columns
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.intervals import Estimate

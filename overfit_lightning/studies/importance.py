@@ -12,7 +12,7 @@ from sklearn.utils import _safe_indexing
 from torch import nn
 
 from overfit_lightning.callbacks.weight_penalty import WeightPenalty
-from overfit_lightning.runners.data import as_array, as_numeric
+from overfit_lightning.runners.conversion import as_array, as_numeric
 from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
 from overfit_lightning.runners.setup import TRAINER_PREFIX
 from overfit_lightning.studies.folds import INNER_SEED

@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from overfit_lightning.runners.job import derive_seed
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.scoring.intervals import Estimate
 from overfit_lightning.studies.folds import (
     INNER_SEED,

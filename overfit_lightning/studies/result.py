@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from overfit_lightning.runners.job import Job, Outcome, RunnerName
-from overfit_lightning.runners.job_runner import last_line
+from overfit_lightning.runners.job import Job, Outcome, RunnerName, last_line
 
 # Marks a field that holds models or machinery, which to_dict leaves out.
 HELD = {"held": True}

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.report import study_figures
-from overfit_lightning.runners.job import TRAIN, Job, Outcome, Rows
-from overfit_lightning.runners.job_runner import last_line
+from overfit_lightning.runners.job import TRAIN, Job, Outcome, Rows, last_line
 from overfit_lightning.scoring.intervals import Estimate
 from overfit_lightning.studies.cross_validation import CrossValidation
 from overfit_lightning.studies.folds import Folds, Trial

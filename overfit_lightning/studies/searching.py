@@ -9,7 +9,8 @@ import numpy as np
 
 from overfit_lightning.curves.arguments import require_choice, require_count
 from overfit_lightning.runners.job import TEST, TRAIN, Job, derive_seed, settings_key
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring import selection

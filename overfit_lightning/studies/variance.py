@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from overfit_lightning.curves.arguments import require_choice, require_count
 from overfit_lightning.report import study_figures
 from overfit_lightning.runners.job import TEST, Job, Outcome, Rows
-from overfit_lightning.runners.job_runner import JobRunner, StudyOptions
+from overfit_lightning.runners.job_runner import JobRunner
+from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.decomposition import Decomposition, Loss, decompose

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
-from overfit_lightning.runners.needs import namespace_of, overrides
+from overfit_lightning.runners.inspection import namespace_of, overrides
 from overfit_lightning.runners.trainer_runner import QUIET
 
 # Options that the loop carries out, or that concern only files and logs that it does not write.

@@ -1,6 +1,5 @@
 """One job in the fast loop: its model, optimiser, batches and stopper."""
 
-import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,18 +17,14 @@ from overfit_lightning.callbacks.metric_choice import MetricChoice
 from overfit_lightning.callbacks.rate_plan import plan_of
 from overfit_lightning.callbacks.step_values import BatchMean
 from overfit_lightning.curves import names
-from overfit_lightning.curves.history import Check, History
+from overfit_lightning.curves.history import History
 from overfit_lightning.curves.referee import Referee
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_optimization
 from overfit_lightning.runners.fast.tally import Tallied
 from overfit_lightning.runners.job import Job
-from overfit_lightning.runners.needs import (
-    NotServed,
-    StandIn,
-    configure_optimization,
-    needs_validation,
-)
+from overfit_lightning.runners.needs import needs_validation
 from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.stand_in import NotServed, StandIn, configure_optimization
 
 
 @dataclass(frozen=True)
@@ -121,13 +116,9 @@ class Stopper:
             )
         if self._choice.key not in scores:
             return False
-        running = self.loss.training_mean()
-        train = running if self._choice.is_loss else self.twin.training_mean()
-        if not self._choice.is_loss and has_broken_loss(scores):
-            running = math.inf
+        means = self.loss.training_mean(), self.twin.training_mean()
+        check = self._choice.check(scores, *means, clock.global_step, clock.current_epoch)
         self.loss, self.twin = BatchMean(), BatchMean()
-        value = scores[self._choice.key]
-        check = Check(train, value, running, clock.global_step, clock.current_epoch)
         reason, history = self._referee.add(check, self._plan), self._referee.history
         if settings.restore_best_weights and history.best_index == len(history) - 1:
             self._best = copy_weights(self._member.model)
@@ -139,11 +130,6 @@ class Stopper:
         if self._best is not None:
             exchange_weights(self._member.model, self._best)
             self._best = None
-
-
-def has_broken_loss(scores: dict[str, float]) -> bool:
-    losses = names.validation_losses(filter(names.is_whole_loss, scores))
-    return any(not math.isfinite(scores[key]) for key in losses)
 
 
 def step_of(module: Any, name: str) -> Callable[[Any, int], Any]:

@@ -29,8 +29,8 @@ from overfit_lightning.runners.fast.probe import probe_first_step
 from overfit_lightning.runners.fast.solo import Solo
 from overfit_lightning.runners.fast.stack import Stack
 from overfit_lightning.runners.job import Job, Outcome
-from overfit_lightning.runners.needs import NotServed
 from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.stand_in import NotServed
 
 Item = TypeVar("Item")
 Result = tuple[Job, Outcome | NotServed | Exception]
@@ -41,6 +41,7 @@ _COPIES_IN_TRAINING = 4
 _CPU_STACK_BYTES, _GPU_STACK_SHARE = 32 * 2**20, 0.2
 _MOST_MEMBERS = {"cpu": 24, "cuda": 512}
 _TEAMS_PER_THREAD = 8
+_LARGEST_POOLED_BYTES = 31 * 2**20
 _UNLIKE = "no other job is like this one"
 
 
@@ -72,6 +73,8 @@ class FastRunner:
 
     def run(self, groups: Iterable[Sequence[Job]]) -> Generator[Result, None, None]:
         """Each group is one stack, as far as its jobs are alike."""
+        # Having freed a block this large, glibc keeps one step's memory for the next.
+        torch.empty(_LARGEST_POOLED_BYTES, dtype=torch.uint8, device="cpu")
         with warnings.catch_warnings():
             # torch's loop over the members for such an operation beats giving up the stack.
             warnings.filterwarnings("ignore", "There is a performance drop")

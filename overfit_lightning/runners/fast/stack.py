@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from torchmetrics import MetricCollection
 
+from overfit_lightning.callbacks.isolation import evaluating
 from overfit_lightning.curves import names
 from overfit_lightning.runners.fast.feeds import Feed, Part, Stream
 from overfit_lightning.runners.fast.likeness import (
@@ -24,10 +25,10 @@ from overfit_lightning.runners.fast.replay import Replay
 from overfit_lightning.runners.fast.solo import draw_dropout, score_alone
 from overfit_lightning.runners.fast.stacked_module import StackedModule, StepRecord
 from overfit_lightning.runners.fast.stacked_weights import StackedWeights
-from overfit_lightning.runners.fast.tally import Tallied, evaluating, named_options
+from overfit_lightning.runners.fast.tally import Tallied, named_options
 from overfit_lightning.runners.job import Rows
-from overfit_lightning.runners.needs import NotServed
 from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.stand_in import NotServed
 from overfit_lightning.runners.trainer_runner import reset_metrics
 
 

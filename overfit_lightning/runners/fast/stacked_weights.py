@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from overfit_lightning.runners.fast.likeness import NotStackable
 from overfit_lightning.runners.fast.member import Member
@@ -45,6 +47,11 @@ class StackedWeights:
         for member in members:
             if type(member.optimizer) not in _ELEMENTWISE:
                 raise NotStackable(f"{type(member.optimizer).__name__} cannot serve a stack")
+            if (
+                member.optimizer._optimizer_step_pre_hooks
+                or member.optimizer._optimizer_step_post_hooks
+            ):
+                raise NotStackable("the optimiser has hooks")
             slots = self._slots(member)
             key = repr(slots), _optimization_key(member)
             cohorts.setdefault(key, _Cohort(member, [], slots)).members.append(member)
@@ -120,7 +127,7 @@ class StackedWeights:
             if limit := options.get("gradient_clip_val"):
                 found = [x.grad for x in cohort.slices.values() if x.grad is not None]
                 _clip(found, limit, options.get("gradient_clip_algorithm"))
-            cohort.leader.optimizer.step()
+            _step(cohort.leader.optimizer)
             for weights in cohort.slices.values():
                 weights.grad = None
 
@@ -144,6 +151,40 @@ class StackedWeights:
                         for name, x in state.items()
                     }
             group["params"] = [cohort.slices[slot] for slot in slots]
+
+
+def _step(optimizer: Any) -> None:
+    """Adam's own function, once it has state: its method takes longer than a small update."""
+    groups, state = optimizer.param_groups, optimizer.state
+    is_adam = type(optimizer) in (optim.Adam, optim.AdamW)
+    is_plain = is_adam and all(group["fused"] and not group["amsgrad"] for group in groups)
+    if not (
+        is_plain and all(x.grad is not None and x in state for g in groups for x in g["params"])
+    ):
+        optimizer.step()
+        return
+    for group in groups:
+        weights, (beta1, beta2) = group["params"], group["betas"]
+        first, second, steps = (
+            [state[x][k] for x in weights] for k in ("exp_avg", "exp_avg_sq", "step")
+        )
+        options = {
+            name: group[name]
+            for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad", "fused")
+        }
+        is_decoupled = type(optimizer) is optim.AdamW or group.get("decoupled_weight_decay")
+        update: Any = adamw if is_decoupled else adam
+        update(
+            weights,
+            [x.grad for x in weights],
+            first,
+            second,
+            [],
+            steps,
+            beta1=beta1,
+            beta2=beta2,
+            **options,
+        )
 
 
 def _tensors_of(model: nn.Module, names: list[str]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from overfit_lightning.callbacks.log_recorder import LogRecorder
 from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_among, mode_of_metric
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.runners.job import Scores
-from overfit_lightning.runners.needs import NotServed
+from overfit_lightning.runners.stand_in import NotServed
 from overfit_lightning.runners.trainer_runner import with_returned_loss
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
@@ -55,18 +55,6 @@ class Tally(LogRecorder):
 
 def named_options(positional: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(_LOG_OPTIONS, positional, strict=False)) | options if positional else options
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each layer's own, so that a frozen BatchNorm stays frozen."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    module.eval()
-    try:
-        yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
 
 
 @contextmanager
