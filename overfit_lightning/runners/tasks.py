@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.runners.data import is_tensors
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_options
 from overfit_lightning.runners.fast.runner import FastRunner, even_parts, stack_size
 from overfit_lightning.runners.job import Job, Outcome, RunnerName
@@ -38,6 +39,7 @@ class Route:
     reason: str = ""
     kind: Hashable = None
     size: int = 1
+    reads_tensors: bool = False
 
 
 def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice, device: Any) -> Route:
@@ -53,7 +55,8 @@ def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice, device: A
     if reason:
         return Route("trainer", reason)
     shapes = tuple(parameter.shape for parameter in model.parameters())
-    return Route("stacked", "", (shapes, setup.batch_size_of(job)), stack_size(model, device))
+    kind, dataset = (shapes, setup.batch_size_of(job)), setup.data.dataset(for_training=True)
+    return Route("stacked", "", kind, stack_size(model, device), is_tensors(dataset))
 
 
 def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
@@ -66,8 +69,11 @@ def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
         else:
             tasks.append(Task([job], route.runner, route.reason))
     for route, alike in kinds.items():
-        # Jobs with the same rows and seed share batches and dropout masks, so they stay close.
-        alike.sort(key=lambda job: (len(job.train), job.seed))
+        # Neighbours share batches and dropout masks if they have one seed, and an optimiser if
+        # they have one setting, as they come. That saves more once a seed's jobs overfill a stack.
+        seeds = len({job.seed for job in alike})
+        if not (route.reads_tensors and len(alike) / seeds > route.size >= 4 * seeds):
+            alike.sort(key=lambda job: (len(job.train), job.seed))
         tasks += [Task(part, route.runner) for part in even_parts(alike, route.size)]
     return tasks
 
