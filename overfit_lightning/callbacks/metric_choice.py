@@ -107,6 +107,17 @@ def choose_among(
     return MetricChoice(key, mode, returned_key, logs_returned=returned_key in logged)
 
 
+def choose_scored(
+    monitor: str | None,
+    mode: Mode | None,
+    scores: dict[str, float],
+    returned: str | None,
+    modes: Mapping[str, Mode | None],
+) -> MetricChoice:
+    """Among scores that already hold the step's returned loss, under the name ``returned``."""
+    return choose_among(monitor, mode, scores, [scores[returned]] if returned else [], modes)
+
+
 def mode_of(trainer: Trainer, key: str) -> Mode | None:
     """Which way a validation metric is better, by its torchmetrics object or else its name."""
     name = names.split_loader(key)[0]

@@ -13,7 +13,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from overfit_lightning.callbacks.isolation import private_randomness
-from overfit_lightning.callbacks.metric_choice import choose_among
+from overfit_lightning.callbacks.metric_choice import choose_scored
 from overfit_lightning.curves.arguments import (
     OverfitWarning,
     require_choice,
@@ -264,8 +264,7 @@ class JobRunner:
         scores, monitor = next(iter(outcome.scores.values())), self.setup.monitor
         if monitor is None and outcome.runner == "sklearn" and ACCURACY in scores:
             monitor = ACCURACY
-        returned = [scores[outcome.returned]] if outcome.returned else []
-        choice = choose_among(monitor, self._mode, scores, returned, outcome.modes)
+        choice = choose_scored(monitor, self._mode, scores, outcome.returned, outcome.modes)
         return Watched(choice.key, choice.mode)
 
     def _report_failures(self, results: list[tuple[Job, Outcome]]) -> None:

@@ -48,8 +48,8 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
     listener = _Listener(verbose=False)
     with quiet_lightning():
         trainer = make_trainer(model, options, device, listener)
-        val_limit = trainer.limit_val_batches
-        trainer.limit_val_batches = val_limit if validates else 0
+        if not validates:
+            trainer.limit_val_batches = 0
         if setup.data.factory is not None:
             trainer.fit(model, datamodule=setup.datamodule(job, model, train, stop))
         else:

@@ -101,10 +101,9 @@ class Ranker:
         model, original = predictor.ensemble([job], [outcome], "mean"), self._inputs(rows)
         inputs, names = np.concatenate([original] * _SHUFFLES), predictor.runner.data.names
         order = np.concatenate([generator.permutation(len(rows)) for _ in range(_SHUFFLES)])
-        errors = []
+        has_names, errors = hasattr(outcome.model, "feature_names_in_"), []
         for column in range(inputs.shape[1]):
             inputs[:, column] = original[order, column]
-            has_names = hasattr(outcome.model, "feature_names_in_")
             outputs = model.outputs(pd.DataFrame(inputs, columns=names) if has_names else inputs)
             errors.append(np.square(outputs.reshape(_SHUFFLES, *plain.shape) - targets).mean())
             inputs[:, column] = np.tile(original[:, column], _SHUFFLES)

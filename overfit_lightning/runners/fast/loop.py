@@ -22,7 +22,7 @@ class Team(Protocol):
     def begin(self, has_company: bool) -> None:
         """With company, the global random streams are not this team's to use."""
 
-    def batches(self, epoch: int) -> Iterable[Any]: ...
+    def batches(self) -> Iterable[Any]: ...
 
     def step(self, batch: Any, index: int) -> None: ...
 
@@ -62,8 +62,10 @@ def _train(team: Team, check: Callable[[bool], None]) -> None:
     clock = team.clock
     for epoch in range(clock.max_epochs):
         clock.current_epoch, clock.training = epoch, True
+        for member in team.members:
+            member.set_epoch(epoch)
         scheduled = [leader for leader in team.leaders() if leader.schedulers]
-        for index, batch in enumerate(team.batches(epoch)):
+        for index, batch in enumerate(team.batches()):
             team.step(batch, index)
             clock.global_step += 1
             check(index == 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from overfit_lightning.callbacks.best_weights import Weights, copy_weights, exchange_weights
 from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
-from overfit_lightning.callbacks.metric_choice import MetricChoice
+from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_scored
 from overfit_lightning.callbacks.rate_plan import plan_of
 from overfit_lightning.callbacks.step_values import BatchMean
 from overfit_lightning.curves import names
@@ -72,6 +72,10 @@ class Member:
         self.random_state = RandomState.now()
         self.epochs, self.reseeds = 0, True
 
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.loader.sampler, "set_epoch"):
+            self.loader.sampler.set_epoch(epoch)
+
     def step_schedulers(self, interval: str, done: int, scores: dict[str, float] | None) -> None:
         """Plateau schedulers step when there are ``scores``, and the others when not."""
         for config in self.schedulers:
@@ -109,7 +113,9 @@ class Stopper:
     def says_stop(self, validation: Tallied, clock: StandIn) -> bool:
         settings, scores = self._settings, validation.scores
         if self._choice is None:
-            self._choice = choice = validation.choose(settings.monitor, settings.mode)
+            self._choice = choice = choose_scored(
+                settings.monitor, settings.mode, scores, validation.returned, validation.modes
+            )
             like = History(mode=choice.mode, name=choice.key, train_source="running")
             self._referee = Referee(
                 settings.rule, like, warmup=settings.warmup, check_finite=settings.check_finite

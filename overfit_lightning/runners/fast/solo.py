@@ -50,14 +50,11 @@ class Solo:
             seed_everything(member.job.seed)
             member.random_state.resume()
 
-    def batches(self, epoch: int) -> Iterable[Any]:
-        loader = self._member.loader
-        if hasattr(loader.sampler, "set_epoch"):
-            loader.sampler.set_epoch(epoch)
+    def batches(self) -> Iterable[Any]:
         for metric in self._metrics.values():
             metric.reset()
         with logging_to(self._member.model, self._log):
-            yield from loader
+            yield from self._member.loader
 
     def step(self, batch: Any, index: int) -> None:
         member, optimizer = self._member, self._member.optimizer

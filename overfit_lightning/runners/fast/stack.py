@@ -82,11 +82,8 @@ class Stack:
     def leaders(self) -> Sequence[Member]:
         return self._weights.leaders
 
-    def batches(self, epoch: int) -> Iterator[list[Part]]:
+    def batches(self) -> Iterator[list[Part]]:
         members = self.members
-        for member in members:
-            if hasattr(member.loader.sampler, "set_epoch"):
-                member.loader.sampler.set_epoch(epoch)
         streams = [self._streams[member] for member in members] if self._probe.data_draws else None
         lanes = [self._lanes[member] for member in members]
         self._losses: list[tuple[Part, Tensor]] = []

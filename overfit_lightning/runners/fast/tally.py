@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from overfit_lightning.callbacks.log_recorder import LogRecorder
-from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_among, mode_of_metric
+from overfit_lightning.callbacks.metric_choice import mode_of_metric
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.runners.job import Scores
 from overfit_lightning.runners.stand_in import NotServed
@@ -25,10 +25,6 @@ class Tallied:
     modes: dict[str, Mode | None]
     returned: str | None
     metric_ids: frozenset[int]
-
-    def choose(self, monitor: str | None, mode: Mode | None) -> MetricChoice:
-        returned = [self.scores[self.returned]] if self.returned else []
-        return choose_among(monitor, mode, self.scores, returned, self.modes)
 
 
 class Tally(LogRecorder):
