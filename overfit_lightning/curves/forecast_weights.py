@@ -1,6 +1,6 @@
 """The forecast is the sum, over the columns, of exp(features @ column).
 
-Written by scripts/fit_forecast.py.
+Written by scripts/fitting/forecast.py.
 """
 
 FORECAST_WEIGHTS = {

@@ -1,0 +1,230 @@
+"""A study with a folder survives being killed, and refuses a folder that is another's."""
+
+import errno
+import itertools
+import os
+import random
+import signal
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+import overfit_lightning as ol
+from overfit_lightning.runners.workers import Workers
+from tests.support.studied import Net, Rows, cross_validate, search, table
+
+SPACE = {"lr": [0.01, 0.05], "hidden": [4, 8]}
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The jobs that have been sent off to be trained."""
+    jobs, run_tasks = [], Workers.run
+
+    def counting(workers, setup, tasks, *others):
+        jobs.extend(job for task in tasks for job in task.jobs)
+        return run_tasks(workers, setup, tasks, *others)
+
+    monkeypatch.setattr(Workers, "run", counting)
+    return jobs
+
+
+def killed_at(moment, work):
+    """Run ``work`` in a child that dies at that forward pass, or step of writing a file."""
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    try:
+        torch.set_num_threads(1)
+        moments, fsync = itertools.count(), os.fsync
+
+        def tick(*_):
+            if next(moments) == moment:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        register_module_forward_hook(lambda layer, *_: tick() if type(layer) is Net else None)
+        os.fsync = lambda file: (tick(), fsync(file), tick())
+        work()
+    finally:
+        os._exit(0)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_search_killed_at_20_points_resumes_to_the_same_result(trained):
+    run = partial(search, space=SPACE, test=0.2, params={"dropout": 0.2}, trainer={"max_epochs": 1})
+    expected, left = run(), set()
+    for moment in random.Random(0).sample(range(56), 20):
+        assert killed_at(moment, partial(run, folder=f"study{moment}"))
+        saved = len(list(Path(f"study{moment}").glob("jobs/*.pt")))
+        trained.clear()
+        found = run(folder=f"study{moment}")
+        assert len(trained) == 13 - saved
+        assert list(found.results["mean"]) == pytest.approx(list(expected.results["mean"]), 1e-5)
+        assert found.best_params == expected.best_params
+        assert found.test_scores == pytest.approx(expected.test_scores, 1e-5)
+        left.add(len(trained))
+    assert len(left) > 6
+
+
+class Late(Net):
+    """Builds a layer in ``setup``, and keeps what it learns of the data in a plain attribute."""
+
+    offset = 0.0
+
+    def setup(self, stage):
+        if not hasattr(self, "head"):
+            self.head = nn.Linear(3, 3)
+
+    def on_train_start(self):
+        self.offset = next(iter(self.trainer.train_dataloader))[0].mean()
+
+    def forward(self, inputs):
+        return self.head(self.net(inputs - self.offset))
+
+
+@pytest.mark.parametrize("make_model", [Net, Late])
+def test_a_finished_study_gives_its_models_back_without_training(make_model, trained):
+    first = cross_validate(make_model, cv=2, folder="study")
+    trained.clear()
+    again = cross_validate(make_model, cv=2, folder="study", n_jobs=2)
+    np.testing.assert_array_equal(again.predictions, first.predictions)
+    assert again.to_dict() == first.to_dict()
+    assert not trained
+
+
+def test_estimators_are_not_pickled_but_fitted_again_when_asked_for(trained):
+    run = partial(search, DecisionTreeClassifier, {"max_depth": [1, 4]}, folder="study")
+    first = run()
+    trained.clear()
+    again = run()
+    assert not trained
+    inputs = table(50, seed=3)[0]
+    assert (again.best_model.predict(inputs) == first.best_model.predict(inputs)).all()
+
+
+def test_only_the_failed_jobs_run_again(trained):
+    def make_model(lr):
+        if lr > 0.01 and not Path("mended").exists():
+            raise OSError("the weights could not be fetched")
+        return Net(lr)
+
+    with pytest.warns(ol.OverfitWarning, match="could not be fetched"):
+        search(make_model, folder="study", refit=False)
+    Path("mended").touch()
+    trained.clear()
+    assert search(make_model, folder="study", refit=False).best_params == {"lr": 0.05}
+    assert len(trained) == 3
+
+
+def test_a_full_disk_ends_the_study_and_spoils_nothing(monkeypatch, trained):
+    def nearly_full(file, room=itertools.count(3, -1)):  # noqa: B008
+        if next(room) <= 0:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", nearly_full)
+        with pytest.raises(OSError, match="No space left"):
+            search(folder="study")
+    assert len(list(Path("study/jobs").iterdir())) == 2
+    assert search(folder="study").best_score == pytest.approx(search().best_score, 1e-5)
+
+
+def one_value_changed():
+    inputs, labels = table()
+    inputs[50, 3] += 1
+    return inputs, labels
+
+
+def stopping(patience):
+    return {"callbacks": [ol.DivergenceEarlyStopping(rule=ol.rules.Patience(patience))]}
+
+
+class Edited(Net):
+    def forward(self, inputs):
+        return self.net(2 * inputs)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "named"),
+    [
+        ({}, {"data": one_value_changed()}, "the data"),
+        ({"data": Rows(noise=0.1)}, {"data": Rows(noise=0.2)}, "the data"),
+        ({}, {"space": {"lr": [1e-4, 0.06]}}, "space"),
+        ({}, {"seed": 1}, "seed"),
+        ({}, {"cv": 2}, "cv"),
+        ({}, {"batch_size": 8}, "batch_size"),
+        ({}, {"trainer": {"max_epochs": 2}}, "trainer"),
+        ({"trainer": stopping(1)}, {"trainer": stopping(2)}, "trainer"),
+        (*({"trainer": {"callbacks": ol.WeightPenalty(x)}} for x in (0.1, 0.2)), "trainer"),
+        ({}, {"make_model": partial(Net, hidden=5)}, "the model"),
+        ({}, {"make_model": type("Net", (Edited,), {})}, "the model"),
+    ],
+)
+def test_a_folder_of_other_data_or_settings_is_refused(before, after, named):
+    search(folder="study", refit=False, **before)
+    search(folder="study", refit=False, **before)
+    with pytest.raises(ValueError, match=f"differs from this one in: .*{named}"):
+        search(folder="study", refit=False, **after)
+
+
+RATE, WEIGHTS, CALLS = 0.05, torch.ones(3), {"steps": 0}
+
+
+def penalty(logits):
+    return logits.square().mean()
+
+
+class Scripted(Net):
+    """Takes its settings from wherever a script keeps them, and counts its steps."""
+
+    factor, fits = 1.0, 0
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.loss = config, nn.CrossEntropyLoss(WEIGHTS)
+
+    def training_step(self, batch, batch_idx):
+        CALLS["steps"] += 1
+        Scripted.fits += batch_idx == 0
+        logits = self(batch[0])
+        return self.loss(logits, batch[1]) + self.factor * self.config.strength * penalty(logits)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), RATE)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (sys.modules[__name__], "RATE", 0.1),
+        (sys.modules[__name__], "WEIGHTS", torch.tensor([1.0, 9, 1])),
+        (sys.modules[__name__], "penalty", torch.norm),
+        (Scripted, "factor", 2.0),
+        (None, "strength", 0.2),
+    ],
+)
+def test_an_edit_anywhere_in_the_script_is_noticed(owner, name, value, monkeypatch):
+    configs = [Namespace(strength=0.1)]
+    run = partial(cross_validate, lambda: Scripted(configs[0]), cv=0.3, folder="study")
+    assert run().mean == run().mean
+    monkeypatch.setattr(owner or configs[0], name, value)
+    with pytest.raises(ValueError, match="the model"):
+        run()
+
+
+def test_damaged_and_foreign_files_are_named():
+    cross_validate(folder="study")
+    job = next(Path("study/jobs").iterdir())
+    torch.save({"outcome": partial(print, "ran")}, job)
+    with pytest.raises(ValueError, match=f"{job.name} is damaged.*Delete it"):
+        cross_validate(folder="study")
+    Path("study/study.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="has format 2"):
+        cross_validate(folder="study")
