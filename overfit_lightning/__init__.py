@@ -7,7 +7,7 @@ from overfit_lightning import rules, schedules
 from overfit_lightning.curves.arguments import OverfitWarning
 from overfit_lightning.curves.diagnosis import Diagnosis, Verdict, diagnose
 from overfit_lightning.curves.history import History
-from overfit_lightning.curves.referee import replay
+from overfit_lightning.curves.rule_runner import replay
 
 if TYPE_CHECKING:
     from overfit_lightning.callbacks.augment import Augment, InputNoise
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from overfit_lightning.callbacks.dropout_scheduler import DropoutScheduler
     from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
     from overfit_lightning.callbacks.gap_monitor import GapMonitor
-    from overfit_lightning.callbacks.guard import guard
+    from overfit_lightning.callbacks.guard import Guard, guard
     from overfit_lightning.callbacks.mixup import Mixup
     from overfit_lightning.callbacks.threshold_tuner import ThresholdTuner
     from overfit_lightning.callbacks.weight_decay_scheduler import WeightDecayScheduler
@@ -52,6 +52,7 @@ __all__ = [
     "Ensemble",
     "FeatureSelection",
     "GapMonitor",
+    "Guard",
     "History",
     "InputNoise",
     "LearningCurve",
@@ -117,6 +118,7 @@ _LAZY = {
     "WeightAverager": "callbacks.averaging",
     "WeightPenalty": "callbacks.weight_penalty",
     "guard": "callbacks.guard",
+    "Guard": "callbacks.guard",
     "DivergenceEarlyStopping": "callbacks.early_stopping",
     "DropoutScheduler": "callbacks.dropout_scheduler",
     "GapMonitor": "callbacks.gap_monitor",

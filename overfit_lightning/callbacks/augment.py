@@ -1,18 +1,17 @@
 """The callbacks that transform training batches on the device."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import nn
 
-from overfit_lightning.callbacks.batch_editor import BatchEditor, Key, rows_chosen, with_items
-from overfit_lightning.callbacks.run_length import Interval
-from overfit_lightning.curves.arguments import require_number
+from overfit_lightning.callbacks.batch_editor import BatchEditor
+from overfit_lightning.curves.arguments import require_number, require_switches
 from overfit_lightning.curves.schedules import ScheduleLike
+from overfit_lightning.engine.regularizers.augment import Transform
+from overfit_lightning.engine.regularizers.batch_edit import Key
+from overfit_lightning.engine.regularizers.noise import Noise
+from overfit_lightning.engine.run_length import Interval
 
 
 class Augment(BatchEditor):
@@ -39,40 +38,17 @@ class Augment(BatchEditor):
     ) -> None:
         if not callable(transform) or isinstance(transform, type):
             raise TypeError(f"`transform` must be a function or an nn.Module, got {transform!r}.")
+        require_switches(whole_batch=whole_batch)
         if whole_batch and key is not None:
             raise ValueError("Pass `key` or whole_batch=True, not both.")
         self.transform, self.whole_batch = transform, whole_batch
         super().__init__(p, key, interval)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        if isinstance(self.transform, nn.Module):
-            self.transform.to(pl_module.device)
-
-    def _edit(self, batch: Any, p: float) -> Any:
-        if self.whole_batch:
-            if p < 1 and torch.rand(()) >= p:
-                return batch
-            edited = self.transform(apply_to_collection(batch, Tensor, Tensor.clone))
-            if edited is None:
-                raise ValueError("Augment's transform returned None. Return the batch.")
-            return edited
-        key, inputs = self._inputs(batch)
-        edited = self.transform(inputs.clone())
-        if not isinstance(edited, Tensor) or edited.shape[:1] != inputs.shape[:1]:
-            got = tuple(edited.shape) if isinstance(edited, Tensor) else type(edited).__name__
-            raise ValueError(f"Augment's transform must return {len(inputs)} rows, got {got}.")
-        if p < 1:
-            if edited.shape != inputs.shape:
-                raise ValueError(
-                    f"With p < 1 Augment mixes rows of both kinds, but the transform turned "
-                    f"{tuple(inputs.shape)} into {tuple(edited.shape)}."
-                )
-            edited = torch.where(rows_chosen(inputs, p), edited, inputs)
-        return with_items(batch, {key: edited})
+    def _new_edit(self) -> Transform:
+        return Transform(type(self).__name__, self.transform, self.key, self.whole_batch)
 
 
-class InputNoise(Augment):
+class InputNoise(BatchEditor):
     """Adds Gaussian noise of deviation ``std``, in the inputs' own units, to training inputs.
 
     The other arguments are those of :class:`Augment`.
@@ -88,10 +64,7 @@ class InputNoise(Augment):
     ) -> None:
         require_number("std", std, low=1e-12)
         self.std = std
-        super().__init__(partial(_add_noise, std=std), p, key=key, interval=interval)
+        super().__init__(p, key, interval)
 
-
-def _add_noise(inputs: Tensor, std: float) -> Tensor:
-    if not inputs.is_floating_point():
-        raise ValueError(f"InputNoise needs floating-point inputs, got {inputs.dtype}.")
-    return inputs.add_(torch.randn_like(inputs), alpha=std)
+    def _new_edit(self) -> Noise:
+        return Noise(type(self).__name__, self.std, self.key)

@@ -3,17 +3,19 @@
 from dataclasses import asdict
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-
-from overfit_lightning.callbacks.dropout_sites import select_dropout_sites
-from overfit_lightning.callbacks.patterns import Patterns, Selection
-from overfit_lightning.callbacks.run_length import Interval
-from overfit_lightning.callbacks.steerer import Steerer
+from overfit_lightning.callbacks.scheduler import Scheduler
 from overfit_lightning.curves.adaptive import Adaptive
+from overfit_lightning.curves.arguments import require_choice
 from overfit_lightning.curves.schedules import ScheduleLike
+from overfit_lightning.engine.adaptation import Adaptation
+from overfit_lightning.engine.measure.watch import MetricWatch
+from overfit_lightning.engine.patterns import Patterns, Selection
+from overfit_lightning.engine.regularizers.dropout import Dropout
+from overfit_lightning.engine.run_length import Interval
+from overfit_lightning.engine.scheduling import SettingSchedule
 
 
-class DropoutScheduler(Steerer):
+class DropoutScheduler(Scheduler):
     """Sets the model's dropout rates from a schedule.
 
     It reaches every ``nn.Dropout*`` kind, the rates of attention blocks and stacked RNNs, and
@@ -32,8 +34,6 @@ class DropoutScheduler(Steerer):
         verbose: Print which layers were found.
     """
 
-    _NAME, _HIGHEST = "dropout", 1.0
-
     def __init__(
         self,
         schedule: ScheduleLike | Adaptive,
@@ -45,14 +45,17 @@ class DropoutScheduler(Steerer):
         compiled: bool | None = None,
         verbose: bool = True,
     ) -> None:
+        require_choice("compiled", compiled, True, False, None)
         self.selection, self.compiled = Selection.of(include, exclude), compiled
         super().__init__(schedule, interval, relative, verbose)
 
     def _identity(self) -> dict[str, Any]:
         return asdict(self.selection)
 
-    def _attach(self, trainer: Trainer, module: LightningModule) -> None:
-        sites = select_dropout_sites(module, self.selection)
-        self._take_dropout(trainer, sites, self.compiled)
-        if self.relative and not any(self._knobs.bases[site.name] for site in sites):
-            raise ValueError("relative=True multiplies the model's dropout rates, and all are 0.")
+    def _new_part(self) -> Adaptation | SettingSchedule:
+        if isinstance(policy := self.schedule, Adaptive):
+            dropout = Dropout(self.selection, "least", self.compiled)
+            watch = MetricWatch(policy.monitor, policy.mode)
+            return Adaptation(policy, watch, dropout, None, "dropout")
+        dropout = Dropout(self.selection, "factor" if self.relative else "rate", self.compiled)
+        return SettingSchedule(dropout, policy, self.interval)

@@ -1,31 +1,29 @@
 """The callback that tunes a threshold and a temperature for the weights that are kept."""
 
-from functools import partial
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from numpy.typing import NDArray
 
-from overfit_lightning.callbacks import ranks
-from overfit_lightning.callbacks.base import OverfitCallback, callbacks_like, callbacks_of, is_a
-from overfit_lightning.callbacks.batch_editor import Key
-from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
-from overfit_lightning.callbacks.isolation import NotIsolatedError
-from overfit_lightning.callbacks.tuning import Tuning
-from overfit_lightning.callbacks.validation_outputs import Predict, ValidationOutputs
 from overfit_lightning.curves.arguments import require_choice, require_count
+from overfit_lightning.engine.isolation.fence import NotIsolatedError
+from overfit_lightning.engine.regularizers.batch_edit import Key
+from overfit_lightning.engine.tuning import Tuning, Tunings
+from overfit_lightning.hosts import internals, patches, spawn
+from overfit_lightning.hosts.callback import PartCallback
+from overfit_lightning.hosts.namespaces import is_lightnings
+from overfit_lightning.hosts.output import TrainerOutput
+from overfit_lightning.hosts.validation_outputs import Predict, ValidationOutputs
 from overfit_lightning.scoring.cross_fit import require_folds
 from overfit_lightning.scoring.objectives import objective_of
 from overfit_lightning.scoring.score_layout import Kind, Task
 from overfit_lightning.scoring.temperature import TemperatureResult
 from overfit_lightning.scoring.threshold_result import ThresholdResult
 
-_AVERAGERS = ("WeightAverager", "WeightAveraging", "StochasticWeightAveraging")
 
-
-class ThresholdTuner(OverfitCallback):
+class ThresholdTuner(PartCallback[Tunings]):
     """Tunes the decision threshold and the temperature on validation outputs.
 
     Its results are always those of the weights in the model, and each checkpoint stores those of
@@ -42,8 +40,8 @@ class ThresholdTuner(OverfitCallback):
         verbose: Print the results when the fit ends.
     """
 
-    _LIVE: ClassVar[tuple[str, ...]] = (*OverfitCallback._LIVE, "_outputs")
-    _outputs: ValidationOutputs | None
+    _outputs: ValidationOutputs | None = None
+    _was_fitted = _has_tuned = _has_finished = False
 
     def __init__(
         self,
@@ -101,18 +99,18 @@ class ThresholdTuner(OverfitCallback):
             raise ValueError(f"{path} has the results of {len(states)} ThresholdTuners.")
         tuner = cls()
         tuner.load_state_dict(states[index])
-        tuner._forget_if_trained_since(checkpoint["global_step"])
+        tuner.part.forget_if_trained_since(checkpoint["global_step"])
         tuner._required()
         return tuner
 
     @property
     def result(self) -> ThresholdResult | None:
         """The decision rule with its cross-fitted score, or ``None`` if there is none yet."""
-        return self._current.result
+        return self.part.current.result
 
     @property
     def calibration(self) -> TemperatureResult | None:
-        return self._current.calibration
+        return self.part.current.calibration
 
     @property
     def threshold(self) -> Any:
@@ -131,12 +129,12 @@ class ThresholdTuner(OverfitCallback):
         return self._required(calibration=True).probabilities(y_score)
 
     @property
-    def _current(self) -> Tuning:
-        return self._best if self._model_holds_best else self._latest
+    def reads_validation(self) -> bool:
+        return True
 
     def _required(self, calibration: bool = False) -> Any:
         if (found := self.calibration if calibration else self.result) is None:
-            raise ValueError(f"ThresholdTuner has nothing tuned. {self._current.problem}")
+            raise ValueError(f"ThresholdTuner has nothing tuned. {self.part.current.problem}")
         return found
 
     def _identity(self) -> dict[str, Any]:
@@ -147,31 +145,23 @@ class ThresholdTuner(OverfitCallback):
             "dataloader_idx": self.dataloader_idx,
         }
 
-    def _reset(self) -> None:
-        self._latest = self._best = Tuning.missing()
-        self._model_holds_best = self._saw_logits = False
-        self._was_fitted = self._has_tuned = self._has_finished = False
-
-    def _save(self) -> dict[str, Any]:
-        return {
-            "latest": self._latest.to_dict(),
-            "best": self._best.to_dict(),
-            "model_holds_best": self._model_holds_best,
-            "saw_logits": self._saw_logits,
-        }
+    def _new_part(self) -> Tunings:
+        return Tunings()
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._latest, self._best = (Tuning.from_dict(state[name]) for name in ("latest", "best"))
-        self._model_holds_best, self._was_fitted = state["model_holds_best"], True
-        self._saw_logits = state["saw_logits"]
+        super()._load(state)
+        self._was_fitted = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_outputs": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._was_fitted |= stage == "fit"
-        if stage == "validate":
-            ranks.return_to_parent(trainer, self._address, self._results)
-        # No hook reaches a weights-only checkpoint. This stays, for those saved after the fit.
-        vars(trainer.strategy)["save_checkpoint"] = partial(_save_with_results, trainer.strategy)
+        if stage == "fit":
+            self._was_fitted, self._has_tuned, self._has_finished = True, False, False
+        elif stage == "validate":
+            spawn.return_to_parent(trainer, self._address, self._results)
+        patches.add_to_every_checkpoint(trainer, _add_results)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -180,17 +170,18 @@ class ThresholdTuner(OverfitCallback):
         if self._stage == "fit":
             return
         stage, self._stage = self._stage, None
-        self._latest, self._model_holds_best = Tuning.missing(), False
+        self.part.add(Tuning.missing())
         self.load_state_dict(checkpoint["callbacks"].get(self.state_key, {}))
-        self._forget_if_trained_since(checkpoint["global_step"])
+        self.part.forget_if_trained_since(checkpoint["global_step"])
         self._stage = stage
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.enable_validation:
             raise ValueError("ThresholdTuner tunes on validation outputs, and this fit has none.")
-        self._model_holds_best = False
+        super().on_train_start(trainer, pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
         if self._stage == "fit" or not self._was_fitted or self.result is None:
             self._outputs = self._new_outputs()
             self._outputs.loader(trainer)
@@ -203,11 +194,9 @@ class ThresholdTuner(OverfitCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        super().on_validation_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
         if self._outputs is not None and dataloader_idx == self.dataloader_idx:
-            # Other callbacks run the module in the batch hooks too, as on training rows.
-            count: Any = trainer._evaluation_loop.batch_progress.total
-            in_step = (count.started + 1, count.processed)
-            self._outputs.listen(pl_module, lambda: (count.started, count.processed) == in_step)
+            self._outputs.listen(pl_module, internals.validation_step_detector(trainer))
 
     def on_validation_batch_end(
         self,
@@ -218,10 +207,14 @@ class ThresholdTuner(OverfitCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        super().on_validation_batch_end(
+            trainer, pl_module, outputs, batch, batch_idx, dataloader_idx
+        )
         if self._outputs is not None and dataloader_idx == self.dataloader_idx:
             self._outputs.add(trainer, pl_module, batch, outputs)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_epoch_end(trainer, pl_module)
         # Before on_validation_end, where the stopper and the checkpoints act.
         if self._outputs is not None and not trainer.sanity_checking:
             self._conclude(trainer)
@@ -231,12 +224,13 @@ class ThresholdTuner(OverfitCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Validate the last weights, if they are the ones kept and no validation has seen them."""
-        stoppers = callbacks_like(trainer, DivergenceEarlyStopping)
-        if any(stopper.restore_best_weights and stopper.history for stopper in stoppers):
+        super().on_train_end(trainer, pl_module)
+        if self._fit and (restoring := self._fit.engine.restoring) and restoring.history:
             return
-        averagers = [other for other in callbacks_of(trainer) if is_a(other, *_AVERAGERS)]
-        is_replaced = any(is_a(other, "StochasticWeightAveraging") for other in averagers)
-        if self._latest.step == trainer.global_step and not is_replaced:
+        stock = ("WeightAveraging", "StochasticWeightAveraging")
+        averagers = [x for x in internals.callbacks_of(trainer) if is_lightnings(x, *stock)]
+        is_replaced = any(is_lightnings(other, stock[1]) for other in averagers)
+        if self.part.latest.step == trainer.global_step and not is_replaced:
             return
         for averager in averagers:  # they hand over their average here, perhaps after this hook
             averager.on_train_end(trainer, pl_module)
@@ -244,15 +238,13 @@ class ThresholdTuner(OverfitCallback):
             self._outputs = self._new_outputs()
             self._outputs.validate(trainer, pl_module)
         except NotIsolatedError as error:
-            self._latest = Tuning.missing(f"The last weights could not be validated: {error}.")
+            self.part.add(Tuning.missing(f"The last weights could not be validated: {error}."))
         else:
             self._conclude(trainer)
 
-    def _on_best_weights(self, restored: bool) -> None:
-        if restored:
-            self._model_holds_best = True
-        else:
-            self._best = self._latest
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_end(trainer, pl_module)
+        self._has_finished = True
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Only now has the stopper surely restored its weights.
@@ -260,18 +252,11 @@ class ThresholdTuner(OverfitCallback):
             self._report(trainer)
         super().teardown(trainer, pl_module, stage)
 
-    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_finished = True
-        self._forget_if_trained_since(trainer.global_step)
-
-    def _release(self) -> None:
+    def _leave(self) -> None:
         if self._outputs is not None:
             self._outputs.stop_listening()
-        super()._release()
-
-    def _forget_if_trained_since(self, step: int) -> None:
-        if self._latest.step not in (step, None):
-            self._latest = Tuning.missing()
+        self._outputs = None
+        super()._leave()
 
     def _new_outputs(self) -> ValidationOutputs:
         return ValidationOutputs(self.dataloader_idx, self._predict, self._keys)
@@ -281,35 +266,32 @@ class ThresholdTuner(OverfitCallback):
         if (rows := self._outputs.gather(trainer)) is None:
             return
         # A hesitant model's logits can all lie between 0 and 1, but seldom at every validation.
-        self._saw_logits |= bool(((rows["y_score"] < 0) | (rows["y_score"] > 1)).any())
-        kind = self._options["kind"] or ("logits" if self._saw_logits else None)
+        self.part.saw_logits |= bool(((rows["y_score"] < 0) | (rows["y_score"] > 1)).any())
+        kind = self._options["kind"] or ("logits" if self.part.saw_logits else None)
         arguments = rows | self._options | {"kind": kind}
-        self._latest = Tuning(trainer.global_step, arguments, self._goal)
-        self._model_holds_best = False
+        self.part.add(Tuning(trainer.global_step, arguments, self._goal))
         # Later ones are tuned only if asked for. The first shows whether the settings fit.
-        self._has_tuned = self._has_tuned or self._latest.result is not None
+        self._has_tuned = self._has_tuned or self.part.latest.result is not None
 
     def _report(self, trainer: Trainer) -> None:
+        output, name = TrainerOutput(trainer), type(self).__name__
         if self.result is not None:
-            self._say(trainer, f"{self.result}\n{self.calibration}")
+            if self.verbose:
+                output.say(f"{name}: {self.result}\n{self.calibration}")
             cases = self.result.by_class["cases"]
             if 2 * cases.count(0) > len(cases):
-                self._warn(
-                    trainer,
-                    f"{cases.count(0)} of the module's {len(cases)} outputs are the label of no "
-                    "validation row. If they are features and not class scores, pass predict=.",
+                output.warn(
+                    f"{name}: {cases.count(0)} of the module's {len(cases)} outputs are the label "
+                    "of no validation row. If they are features and not class scores, pass "
+                    "predict=."
                 )
         elif not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._warn(trainer, f"nothing was tuned. {self._current.problem}")
+            output.warn(f"{name}: nothing was tuned. {self.part.current.problem}")
 
 
-def _save_with_results(
-    strategy: Any, checkpoint: dict[str, Any], *args: Any, **options: Any
-) -> None:
-    trainer = strategy.lightning_module.trainer
+def _add_results(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """To a weights-only checkpoint."""
     # Lightning's averaging leaves the raw weights in such a file, and those were not validated.
-    is_raw = any(getattr(x, "_average_model", None) is not None for x in callbacks_of(trainer))
-    if "callbacks" not in checkpoint and not is_raw:
-        tuners = callbacks_like(trainer, ThresholdTuner)
+    if "callbacks" not in checkpoint and not internals.holds_stock_average(trainer):
+        tuners = [x for x in internals.callbacks_of(trainer) if isinstance(x, ThresholdTuner)]
         checkpoint["callbacks"] = {tuner.state_key: tuner.state_dict() for tuner in tuners}
-    type(strategy).save_checkpoint(strategy, checkpoint, *args, **options)

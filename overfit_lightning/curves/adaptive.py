@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-from overfit_lightning.curves.arguments import require_choice, require_number
+from overfit_lightning.curves.arguments import require_choice, require_metric_name, require_number
 from overfit_lightning.curves.names import Mode
 
 # Gaps, changes and noise are shares of the validation loss. Time is in periods, usually epochs.
@@ -41,6 +41,7 @@ class Adaptive:
     pretrained: bool | None = None
 
     def __post_init__(self) -> None:
+        require_metric_name(self.monitor)
         require_choice("mode", self.mode, "min", "max", None)
         require_number("max_dropout", self.max_dropout, high=0.95)
         require_number("strength", self.strength, high=10)
@@ -57,6 +58,7 @@ class Feedback(NamedTuple):
         noisy: That again with dropout on, or ``None``.
         running: The running training loss. It may be another loss, so only its direction is used.
         rate: The typical dropout rate now in force.
+        is_confirmed: ``train`` is known to be of the rows that train, and of their labels.
     """
 
     periods: float
@@ -65,6 +67,7 @@ class Feedback(NamedTuple):
     noisy: float | None
     running: float
     rate: float
+    is_confirmed: bool = True
 
 
 @dataclass
@@ -78,14 +81,12 @@ class Controller:
     Attributes:
         dropout: The least rate for every layer.
         own_dropout: The share of the model's own rates to keep.
-        own_decay: The share of the optimiser's own decay to keep.
     """
 
     gentle: bool = False
     level: float = 0.0
     dropout: float = 0.0
     own_dropout: float = 1.0
-    own_decay: float = 1.0
     time: float = 0.0
     pressure: float = 0.0
     trust: float = 1.0
@@ -102,7 +103,7 @@ class Controller:
     moved_at: float = -math.inf
 
     @property
-    def is_rescuing(self) -> bool:
+    def is_settling(self) -> bool:
         """Whether a large move is too recent for its effect to show, or none could yet be made."""
         return self.time < _FIRST_PERIODS or self.time - self.moved_at < _PERIODS_TO_ACT
 
@@ -145,7 +146,7 @@ class Controller:
         if feedback.noisy is not None and feedback.train is not None:
             noise = (feedback.noisy - feedback.train) / size
         self._set_dropout(policy, feedback, excess, noise)
-        if self.train is not None and self.time > 2:
+        if self.train is not None and feedback.is_confirmed and self.time > 2:
             self._ease_own(max(gap, excess), noise, val_change / periods, periods)
         self._note_move()
 
@@ -200,30 +201,21 @@ class Controller:
         self.dropout = dropout if dropout >= 0.003 else 0.0
 
     def _ease_own(self, gap: float, noise: float | None, pace: float, periods: float) -> None:
-        """Lower the user's own settings while the model underfits, and restore them after."""
+        """Lower the user's own dropout while the model underfits, and restore it after."""
         has_slowed = pace > -0.03
         underfits = gap < _UNDERFIT_GAP and has_slowed and self.level == 0
         drowns = noise is not None and noise > _NOISE_EXCESSIVE * max(gap, _UNDERFIT_GAP)
-
-        def moved(share: float, lower: bool, restore: bool) -> float:
-            if lower:
-                return share * 0.8**periods if share > 0.02 else 0.0
-            return min(share + 0.1 * periods, 1.0) if restore else share
-
-        overfits = self.level > 0.2
-        is_quiet = noise is None or noise < gap
-        self.own_decay = moved(self.own_decay, underfits, overfits)
-        self.own_dropout = moved(
-            self.own_dropout, underfits or (drowns and has_slowed), overfits and is_quiet
-        )
+        if underfits or (drowns and has_slowed):
+            self.own_dropout *= 0.8**periods if self.own_dropout > 0.02 else 0.0
+        elif self.level > 0.2 and (noise is None or noise < gap):
+            self.own_dropout = min(self.own_dropout + 0.1 * periods, 1.0)
 
     def _note_move(self) -> None:
         # Only new extremes count, so that swings cannot put off a stop for ever.
-        own = min(self.own_dropout, self.own_decay)
         if self.level > self.highest_level + _NOTABLE_MOVE:
             self.highest_level, self.moved_at = self.level, self.time
-        if own < self.lowest_own - _NOTABLE_MOVE:
-            self.lowest_own, self.moved_at = own, self.time
+        if self.own_dropout < self.lowest_own - _NOTABLE_MOVE:
+            self.lowest_own, self.moved_at = self.own_dropout, self.time
 
 
 def _clip(value: float, low: float, high: float) -> float:

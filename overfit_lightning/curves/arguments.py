@@ -4,6 +4,8 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 class OverfitWarning(UserWarning):
     """A callback goes on, but not in the way that its settings suggest."""
@@ -26,3 +28,14 @@ def require_choice(name: str, value: Any, *choices: Any) -> None:
     if value not in choices:
         allowed = ", ".join(map(repr, choices))
         raise ValueError(f"`{name}` must be one of {allowed}, got {value!r}.")
+
+
+def require_switches(**switches: Any) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+
+
+def require_metric_name(monitor: Any) -> None:
+    if monitor is not None and not (isinstance(monitor, str) and monitor):
+        raise ValueError(f"`monitor` must be the name of a logged metric, got {monitor!r}.")

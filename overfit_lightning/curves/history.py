@@ -22,6 +22,10 @@ class Check(NamedTuple):
     step: int | None = None
     epoch: int | None = None
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.val) and not math.isinf(self.running)
+
 
 class History:
     """Training and validation values of one metric, a pair for each validation check.
@@ -143,6 +147,10 @@ class History:
         if check.epoch is not None:
             self.epochs.append(check.epoch)
         self._consider_for_best(len(self) - 1)
+
+    def drop_best(self) -> None:
+        """Let only the checks that are appended from now on be the best."""
+        self.best_index = None
 
     def emptied(self) -> "History":
         """A history of the same metric with no checks."""

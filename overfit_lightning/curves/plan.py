@@ -45,6 +45,15 @@ class Plan:
         at = np.searchsorted(self._drops, after, side="right")
         return int(self._drops[at]) if at < len(self._drops) else None
 
+    def after(self, start: int) -> "Plan":
+        """The rest of the plan, with the check ``start`` counted as 0."""
+        checks, rates = self._table
+        later = checks >= start
+        budget = self.budget and max(self.budget - start, 1)
+        return Plan(
+            budget, rates[later].tolist(), (checks[later] - start).tolist(), self.plateau_wait
+        )
+
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         rates = np.asarray(self.rates, dtype=float)

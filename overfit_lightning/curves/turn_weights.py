@@ -1,4 +1,4 @@
-"""Log odds that a rise in validation is real. Written by scripts/fitting/verdicts.py."""
+"""Log odds that a rise in validation is real. From scripts/fitting/verdicts.py."""
 
 TURN_WEIGHTS = {
     "constant": -4.40,

@@ -12,7 +12,7 @@ from overfit_lightning.logs.columns import Request
 from overfit_lightning.logs.errors import LogError, listed
 from overfit_lightning.logs.run import Run
 
-_READABLE_FORMAT = 1
+_READABLE_FORMATS = (1, 2)
 _TRAIN_NAMES = {"clean": "training data in eval mode", "running": "running training loss"}
 
 
@@ -59,18 +59,19 @@ def _callback_states(path: Path) -> list[dict[str, Any]]:
     except Exception as error:  # torch has no class of its own for a bad file
         raise LogError("this is not a checkpoint, or it is cut off.") from error
     callbacks = saved.get("callbacks") if isinstance(saved, dict) else None
-    states = [
-        state
-        for field in ("histories", "history")
-        for state in (callbacks.values() if isinstance(callbacks, dict) else ())
-        if isinstance(state, dict) and {field, "format_version"} <= state.keys()
-    ]
+    saved_states = callbacks.values() if isinstance(callbacks, dict) else ()
+    ours = [x for x in saved_states if isinstance(x, dict) and "format_version" in x]
+    # A Guard holds the states of its four callbacks.
+    ours += [x for state in ours for x in state.get("members", {}).values()]
+    states = [state for field in ("histories", "history") for state in ours if field in state]
     if not states:
         raise LogError(
             "this checkpoint holds no state of GapMonitor, and so no curves. "
             "Pass the run's CSV or TensorBoard log."
         )
-    if unknown := [x["format_version"] for x in states if x["format_version"] != _READABLE_FORMAT]:
+    if unknown := [
+        x["format_version"] for x in states if x["format_version"] not in _READABLE_FORMATS
+    ]:
         raise LogError(f"its state has format {unknown[0]!r}. Upgrade overfit-lightning.")
     return states
 

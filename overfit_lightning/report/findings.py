@@ -10,7 +10,7 @@ from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import core
 from overfit_lightning.curves.plan import Plan
-from overfit_lightning.curves.referee import replay
+from overfit_lightning.curves.rule_runner import replay
 from overfit_lightning.logs.columns import respell
 from overfit_lightning.logs.run import Run
 

@@ -1,32 +1,51 @@
 """Pictures of a tuned decision rule, and of calibration."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from overfit_lightning.report.canvas import HELD_OUT, TRAIN, chart
 
-if TYPE_CHECKING:
-    from overfit_lightning.scoring.temperature import TemperatureResult
-    from overfit_lightning.scoring.threshold_result import ThresholdResult
-
 _UNTUNED = "0.45"
 _MOST_NAMED = 30
 
 
-def plot_threshold(result: "ThresholdResult") -> Figure:
-    """The score at each threshold, with the cross-fitted score at the chosen one."""
-    figure, axes = chart(f"Threshold {result.threshold:.4g}", "threshold", result.metric)
-    thresholds, default = result.curve["threshold"], result.layout.default_threshold
-    axes.plot(thresholds, result.curve["score"], color=TRAIN, label="on the tuning rows")
-    for held in result.curve.keys() & {"precision", "recall"}:
-        axes.plot(thresholds, result.curve[held], "--", color="#009e73", label=f"their {held}")
+class Tuned(Protocol):
+    """A score without tuning and with it, and the table behind them."""
+
+    @property
+    def default_score(self) -> float: ...
+
+    @property
+    def score(self) -> float: ...
+
+    @property
+    def table(self) -> Any: ...
+
+
+def plot_threshold(
+    result: Tuned,
+    metric: str,
+    curve: dict[str, Any],
+    thresholds: tuple[float, float],
+    interval: tuple[float, float],
+) -> Figure:
+    """The score at each threshold, with the cross-fitted score at the chosen one.
+
+    ``thresholds`` are the default and the chosen one.
+    """
+    default, chosen = thresholds
+    figure, axes = chart(f"Threshold {chosen:.4g}", "threshold", metric)
+    tried = curve["threshold"]
+    axes.plot(tried, curve["score"], color=TRAIN, label="on the tuning rows")
+    for held in curve.keys() & {"precision", "recall"}:
+        axes.plot(tried, curve[held], "--", color="#009e73", label=f"their {held}")
     label = f"untuned: {result.default_score:.3g}"
     axes.plot(default, result.default_score, "s", color=_UNTUNED, label=label)
-    low, high = result.interval
+    low, high = interval
     axes.errorbar(
-        min(result.threshold, thresholds[-1]),
+        min(chosen, tried[-1]),
         result.score,
         [[result.score - low], [high - result.score]],
         fmt="o",
@@ -38,10 +57,10 @@ def plot_threshold(result: "ThresholdResult") -> Figure:
     return figure
 
 
-def plot_classes(result: "ThresholdResult") -> Figure:
+def plot_classes(result: Tuned, metric: str) -> Figure:
     """Each class's score before tuning and after it."""
     table = result.table
-    title = f"{result.metric}: {result.default_score:.3g} untuned, {result.score:.3g} tuned"
+    title = f"{metric}: {result.default_score:.3g} untuned, {result.score:.3g} tuned"
     figure, axes = chart(title, "class", "score of each class")
     positions = np.arange(len(table))
     axes.vlines(positions, table["default_score"], table["score"], color="0.8")
@@ -55,9 +74,9 @@ def plot_classes(result: "ThresholdResult") -> Figure:
     return figure
 
 
-def plot_reliability(result: "TemperatureResult") -> Figure:
+def plot_reliability(result: Tuned, temperature: float) -> Figure:
     """How often a predicted probability came true, before scaling and after it."""
-    title = f"Temperature {result.temperature:.3g}"
+    title = f"Temperature {temperature:.3g}"
     figure, axes = chart(title, "predicted probability", "share that came true")
     axes.plot([0, 1], [0, 1], ":", color="0.3", linewidth=1)
     for scaling, style, colour, loss in (

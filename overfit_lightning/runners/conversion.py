@@ -9,7 +9,6 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.scoring import arrays
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -34,7 +33,10 @@ def network_inputs(inputs: Any, model: nn.Module, dtype: torch.dtype) -> Tensor:
     keeps_whole = isinstance(inputs, Tensor)
     if not keeps_whole:
         inputs = torch.from_numpy(np.require(as_numeric(inputs), requirements=["C", "W"]))
-        keeps_whole = any(is_a(layer, "Embedding", "EmbeddingBag") for layer in model.modules())
+        keeps_whole = any(
+            isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            for layer in model.modules()
+        )
     return inputs if keeps_whole and not inputs.is_floating_point() else inputs.to(dtype)
 
 

@@ -11,8 +11,8 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from overfit_lightning.callbacks.base import is_a
-from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.hosts.namespaces import is_lightnings
 from overfit_lightning.runners.conversion import (
     as_array,
     as_targets,
@@ -201,7 +201,7 @@ def _explain_refusal(source: Any) -> str:
     advice = ""
     if isinstance(source, DataLoader):
         advice = " Pass its .dataset, with `batch_size=` and `loader=` for its options."
-    elif is_a(source, "LightningDataModule"):
+    elif is_lightnings(source, "LightningDataModule"):
         advice = " Its splits are fixed, so pass a function of (train_rows, val_rows) instead."
     elif isinstance(source, IterableDataset):
         advice = " A stream has no row numbers to split."

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from overfit_lightning.callbacks.base import is_a
+from overfit_lightning.hosts.namespaces import is_lightnings
 from overfit_lightning.runners.trainer_runner import make_trainer, quiet_lightning
 
 
@@ -16,7 +16,7 @@ def devices_for(model: Any, options: Mapping[str, Any]) -> list[torch.device]:
         raise ValueError("Say how long each job trains, as in trainer={'max_epochs': 20}.")
     with quiet_lightning():
         strategy = make_trainer(model, {**options, "devices": 1}, None).strategy
-        if not is_a(strategy, "SingleDeviceStrategy"):
+        if not is_lightnings(strategy, "SingleDeviceStrategy"):
             raise ValueError(
                 f"Each job runs on one device, so {type(strategy).__name__} cannot be used. "
                 "Pass n_jobs= to spread the jobs over processes and GPUs."

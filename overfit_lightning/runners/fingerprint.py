@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.hosts.stand_in import trial_optimization
 from overfit_lightning.runners.data import Data, is_tensors
 from overfit_lightning.runners.describing import arguments_of, describe, differs, digest
 from overfit_lightning.runners.setup import Setup
-from overfit_lightning.runners.stand_in import trial_optimization
 
 # These change where or how fast a job runs, so a folder can be resumed under others.
 _INCIDENTAL = {"accelerator", "devices", "logger", "default_root_dir", "enable_progress_bar"}

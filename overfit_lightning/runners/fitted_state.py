@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from overfit_lightning.callbacks.base import is_a
-from overfit_lightning.callbacks.best_weights import copy_weights
+from overfit_lightning.engine.weights.copies import copy_weights
+from overfit_lightning.hosts.namespaces import is_lightnings
 
 _PLAIN = (bool, int, float, str)
 
@@ -30,7 +30,10 @@ def fitted_state(module: Any) -> dict[str, Any]:
 
 def load_fitted_state(module: Any, state: dict[str, Any]) -> Any:
     """Fill a freshly built module."""
-    if is_a(module, "LightningModule") and state["weights"].keys() - module.state_dict().keys():
+    if (
+        is_lightnings(module, "LightningModule")
+        and state["weights"].keys() - module.state_dict().keys()
+    ):
         module.setup("fit")
         module.configure_model()
     module.load_state_dict(state["weights"], assign=_differ_in_type(module, state["weights"]))

@@ -1,20 +1,9 @@
-"""What a module's class says about it: its namespace, its hooks and the names in its code."""
+"""The names that a module's code mentions."""
 
 import inspect
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
-
-
-def namespace_of(module: Any) -> Any:
-    is_other = isinstance(module, pytorch_lightning.LightningModule)
-    return pytorch_lightning if is_other else lightning.pytorch
-
-
-def overrides(module: Any, method: str) -> bool:
-    inherited = getattr(namespace_of(module).LightningModule, method)
-    return method in vars(module) or getattr(type(module), method) is not inherited
+from overfit_lightning.hosts.namespaces import namespace_of
 
 
 def mentioned_by(module: Any) -> set[Any]:

@@ -12,8 +12,6 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from overfit_lightning.callbacks.isolation import private_randomness
-from overfit_lightning.callbacks.metric_choice import choose_scored
 from overfit_lightning.curves.arguments import (
     OverfitWarning,
     require_choice,
@@ -21,12 +19,14 @@ from overfit_lightning.curves.arguments import (
     require_number,
 )
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.engine.measure.metric_choice import choose_scored
+from overfit_lightning.hosts.namespaces import overrides
 from overfit_lightning.runners import fingerprint
 from overfit_lightning.runners.conversion import weight_type
 from overfit_lightning.runners.data import Data, number_groups
 from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.fitted_state import load_fitted_state
-from overfit_lightning.runners.inspection import overrides
 from overfit_lightning.runners.job import Job, Outcome, Watched, last_line, settings_key
 from overfit_lightning.runners.options import require_factory, require_options
 from overfit_lightning.runners.setup import Setup, is_estimator

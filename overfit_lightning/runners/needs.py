@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves import names
+from overfit_lightning.hosts.callback import HostedCallback
+from overfit_lightning.hosts.namespaces import is_lightnings
+from overfit_lightning.hosts.stand_in import trial_optimization
 from overfit_lightning.runners.inspection import mentioned_by
-from overfit_lightning.runners.stand_in import (
-    trial_optimization,
-)
 
 _IGNORE_VALIDATION = (
     *("ProgressBar", "ModelSummary", "Timer", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("GradientAccumulationScheduler", "StochasticWeightAveraging", "WeightAveraging"),
-    *("BackboneFinetuning", "WeightAverager", "WeightPenalty", "Augment", "InputNoise", "Mixup"),
+    "BackboneFinetuning",
 )
 _READS_METRICS = {"callback_metrics", "logged_metrics", "progress_bar_metrics", "val_dataloaders"}
 
@@ -34,8 +33,8 @@ def needs_validation(module: Any, callbacks: Sequence[Any], size: float | None) 
 
 
 def _may_act(callback: Any) -> bool:
-    if is_a(callback, "ModelCheckpoint", "EarlyStopping"):
+    if is_lightnings(callback, "ModelCheckpoint", "EarlyStopping"):
         return callback.monitor is not None and not names.is_training(callback.monitor)
-    if is_a(callback, "DropoutScheduler", "WeightDecayScheduler"):
-        return callback._is_watching()
-    return not is_a(callback, *_IGNORE_VALIDATION)
+    if isinstance(callback, HostedCallback):
+        return callback.reads_validation
+    return not is_lightnings(callback, *_IGNORE_VALIDATION)

@@ -12,16 +12,17 @@ from lightning.fabric.utilities import move_data_to_device
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing
 from torch import Tensor, nn
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 
-from overfit_lightning.callbacks.base import is_a
-from overfit_lightning.callbacks.isolation import evaluating, private_randomness
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.engine.layers import evaluating
+from overfit_lightning.hosts.internals import attach_data, attached, prepared_batch
+from overfit_lightning.hosts.namespaces import overrides
 from overfit_lightning.runners.conversion import as_array, split_item
-from overfit_lightning.runners.inspection import overrides
 from overfit_lightning.runners.job import Job, Outcome, Rows
 from overfit_lightning.runners.outputs import watch_last_layer
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.sklearn_runner import class_probabilities, estimator_rows
-from overfit_lightning.runners.stand_in import attached
 from overfit_lightning.runners.trainer_runner import make_trainer, quiet_lightning
 
 Predict = Callable[[Any, Any], Any]
@@ -79,7 +80,7 @@ def predict_rows(
             datamodule.prepare_data()
             datamodule.setup("fit")
             loader = datamodule.val_dataloader()
-            if is_a(getattr(loader, "sampler", None), "RandomSampler", "WeightedRandomSampler"):
+            if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler):
                 raise ValueError("Predictions need a val_dataloader that does not shuffle.")
         options = setup.trainer_options(job)
         try:
@@ -143,13 +144,12 @@ def _as_a_trainer_would(
     with quiet_lightning():
         trainer: Any = make_trainer(model, options | {"callbacks": [], "logger": False}, device)
     trainer.strategy.connect(model)
-    trainer._data_connector.attach_data(model, val_dataloaders=loader, datamodule=datamodule)
+    attach_data(trainer, model, loader, datamodule)
     trainer.validating, model.trainer = True, None
     stack.enter_context(attached(model, trainer))
     stack.enter_context(trainer.precision_plugin.val_step_context())
     for batch in loader:
-        batch = model._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-        yield model._apply_batch_transfer_handler(batch, device)
+        yield prepared_batch(trainer, batch)
 
 
 def _has_transfer_hooks(model: Any) -> bool:

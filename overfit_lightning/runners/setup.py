@@ -13,10 +13,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
-from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_count
+from overfit_lightning.hosts.namespaces import is_lightnings, namespace_of
 from overfit_lightning.runners.data import Data
-from overfit_lightning.runners.inspection import namespace_of
 from overfit_lightning.runners.job import TEST, Job, Rows
 from overfit_lightning.runners.loaders import RowView, make_loader
 from overfit_lightning.runners.sharing import unshare
@@ -58,7 +57,7 @@ class Setup:
             model = self.make_model(**params)
         if is_estimator(model):
             return _seeded_estimator(model, job.seed)
-        if not is_a(model, "LightningModule"):
+        if not is_lightnings(model, "LightningModule"):
             raise TypeError(
                 "`make_model` must return a LightningModule or a scikit-learn estimator, got "
                 f"{type(model).__name__}."
@@ -126,7 +125,7 @@ class Setup:
         takes_size = "batch_size" in job.params and _names(self.data.factory, "batch_size")
         size = {"batch_size": job.params["batch_size"]} if takes_size else {}
         module = self.data.factory(train.copy(), validation.copy(), **size)
-        if not is_a(module, "LightningDataModule"):
+        if not is_lightnings(module, "LightningDataModule"):
             raise TypeError(f"The factory must return a data module, got {type(module).__name__}.")
         if not isinstance(module, namespace_of(model).LightningDataModule):
             raise TypeError(

@@ -9,14 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.data import is_tensors
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_options
 from overfit_lightning.runners.fast.runner import FastRunner, even_parts, stack_size
 from overfit_lightning.runners.job import Job, Outcome, RunnerName
 from overfit_lightning.runners.setup import Setup, is_estimator
 from overfit_lightning.runners.sklearn_runner import estimator_size, run_estimator
-from overfit_lightning.runners.stand_in import NotServed
 from overfit_lightning.runners.trainer_runner import run_with_trainer
 
 RunnerChoice = Literal["auto", "trainer", "stacked"]

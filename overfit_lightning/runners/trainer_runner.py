@@ -15,11 +15,18 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torchmetrics import Metric
 
-from overfit_lightning.callbacks.base import OverfitCallback, StatelessCallback, is_a
-from overfit_lightning.callbacks.metric_choice import RETURNED_LOSS, mode_of, name_returned_loss
-from overfit_lightning.callbacks.step_values import BatchMean, as_scalar, returned_loss, rows_in
-from overfit_lightning.curves.names import Mode
-from overfit_lightning.runners.inspection import namespace_of
+from overfit_lightning.curves.names import Mode, infer_mode, split_loader
+from overfit_lightning.engine.measure.metric_choice import RETURNED_LOSS, name_returned_loss
+from overfit_lightning.engine.measure.step_values import (
+    BatchMean,
+    as_scalar,
+    returned_loss,
+    rows_in,
+)
+from overfit_lightning.hosts.callback import HostedCallback
+from overfit_lightning.hosts.internals import callbacks_of, set_logger_version
+from overfit_lightning.hosts.namespaces import Callback, is_lightnings, namespace_of
+from overfit_lightning.hosts.trainer_host import logged_modes
 from overfit_lightning.runners.job import Job, Outcome, Rows, Scores
 from overfit_lightning.runners.needs import needs_validation
 from overfit_lightning.runners.setup import Setup, seed_everything
@@ -45,9 +52,9 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
     model, options = setup.build(job), setup.trainer_options(job)
     validates = needs_validation(model, options["callbacks"], setup.validation_size)
     train, stop = setup.fit_rows(job, validates)
-    listener = _Listener(verbose=False)
+    listener = _Listener()
     with quiet_lightning():
-        trainer = make_trainer(model, options, device, listener)
+        trainer = make_trainer(model, options, device)
         if not validates:
             trainer.limit_val_batches = 0
         if setup.data.factory is not None:
@@ -58,6 +65,7 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
         epochs = trainer.current_epoch
         # A limit on the fit's validation must not leave rows out of a score.
         trainer.limit_val_batches = 1.0
+        callbacks_of(trainer).append(listener)
         scores = {}
         for part, rows in job.scored.items():
             rows = train if rows is job.train else rows
@@ -84,28 +92,25 @@ def _validate(
     trainer.validate(model, datamodule=datamodule, verbose=False)
 
 
-def make_trainer(
-    model: Any, options: Mapping[str, Any], device: torch.device | None, *extra: Any
-) -> Trainer:
+def make_trainer(model: Any, options: Mapping[str, Any], device: torch.device | None) -> Trainer:
     """A Trainer with its own copies of the callbacks, plugins and loggers."""
     options = copy.deepcopy(dict(options))
     callbacks = options.pop("callbacks")
     for callback in callbacks:
-        if isinstance(callback, OverfitCallback):
+        if isinstance(callback, HostedCallback):
             callback.verbose = False
     loggers = options.get("logger")
     for logger in loggers if isinstance(loggers, list | tuple) else [loggers]:
-        if is_a(logger, "TensorBoardLogger", "CSVLogger"):
+        if is_lightnings(logger, "TensorBoardLogger", "CSVLogger"):
             # Jobs would otherwise race for the next version, or overwrite a pinned one.
-            own: Any = logger
-            own._version, own._experiment = f"job_{uuid.uuid4().hex[:8]}", None
+            set_logger_version(logger, f"job_{uuid.uuid4().hex[:8]}")
     defaults = QUIET | {
-        "enable_checkpointing": any(is_a(x, "Checkpoint") for x in callbacks),
-        "enable_progress_bar": any(is_a(x, "ProgressBar") for x in callbacks),
+        "enable_checkpointing": any(is_lightnings(x, "Checkpoint") for x in callbacks),
+        "enable_progress_bar": any(is_lightnings(x, "ProgressBar") for x in callbacks),
     }
     if device is not None:
         options["devices"] = [device.index] if device.type == "cuda" else 1
-    return namespace_of(model).Trainer(callbacks=[*callbacks, *extra], **defaults | options)
+    return namespace_of(model).Trainer(callbacks=callbacks, **defaults | options)
 
 
 def reset_metrics(model: nn.Module) -> None:
@@ -146,16 +151,13 @@ def quiet_lightning() -> Iterator[None]:
             raise KeyboardInterrupt from None
 
 
-class _Listener(StatelessCallback):
-    """Notes what ``trainer.validate`` logged and returned. It sits out the fit."""
+class _Listener(Callback):
+    """Notes what ``trainer.validate`` logged and returned."""
 
-    def _reset(self) -> None:
+    def __init__(self) -> None:
         self.scores: Scores = {}
         self.modes: dict[str, Mode | None] = {}
         self.returned: str | None = None
-
-    def _is_idle(self, hook: str) -> bool:
-        return True
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._losses = BatchMean()
@@ -173,8 +175,6 @@ class _Listener(StatelessCallback):
             self._losses.add(loss.clone(), rows_in(batch))
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._stage == "fit":
-            return
         values = trainer.callback_metrics
         # A value logged both per step and per epoch is filed under three names.
         twins = {f"{name}_{unit}" for name in values for unit in ("step", "epoch")}
@@ -183,5 +183,6 @@ class _Listener(StatelessCallback):
             for name, value in values.items()
             if name not in twins and (scalar := as_scalar(value)) is not None
         }
-        self.modes = {name: mode_of(trainer, name) for name in logged}
+        known = logged_modes(trainer)
+        self.modes = {x: known.get(split_loader(x)[0]) or infer_mode(x) for x in logged}
         self.scores, self.returned = with_returned_loss(logged, self._losses)

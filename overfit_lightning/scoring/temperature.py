@@ -62,7 +62,7 @@ class TemperatureResult:
         """The reliability diagram."""
         from overfit_lightning.report.threshold_figures import plot_reliability
 
-        return plot_reliability(self)
+        return plot_reliability(self, self.temperature)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -75,8 +75,11 @@ class ThresholdResult:
         from overfit_lightning.report import threshold_figures
 
         if self.layout.task == "binary":
-            return threshold_figures.plot_threshold(self)
-        return threshold_figures.plot_classes(self)
+            thresholds = self.layout.default_threshold, self.threshold
+            return threshold_figures.plot_threshold(
+                self, self.metric, self.curve, thresholds, self.interval
+            )
+        return threshold_figures.plot_classes(self, self.metric)
 
     def to_dict(self) -> dict[str, Any]:
         tuned = {"threshold": self.threshold, "offsets": self.offsets}

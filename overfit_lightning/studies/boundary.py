@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 from sklearn.base import is_classifier, is_regressor
 
-from overfit_lightning.callbacks.isolation import evaluating
 from overfit_lightning.curves.arguments import require_choice, require_count
+from overfit_lightning.engine.layers import evaluating
 from overfit_lightning.report.canvas import COLOURS
 from overfit_lightning.scoring.arrays import (
     Floats,

@@ -15,14 +15,13 @@ from sklearn.utils import _safe_indexing
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from overfit_lightning.callbacks.base import is_a
 from overfit_lightning.curves.arguments import require_choice
+from overfit_lightning.hosts.internals import attached
+from overfit_lightning.hosts.namespaces import is_lightnings, overrides
 from overfit_lightning.runners import outputs
 from overfit_lightning.runners.conversion import as_array, network_inputs, split_item, weight_type
-from overfit_lightning.runners.inspection import overrides
 from overfit_lightning.runners.outputs import OutputKind, TaskKind
 from overfit_lightning.runners.predict import Predict, estimator_outputs, forward_on_inputs
-from overfit_lightning.runners.stand_in import attached
 from overfit_lightning.studies import ensemble_file, judging
 
 if TYPE_CHECKING:
@@ -206,7 +205,7 @@ class Ensemble(_Module):
     def _hooked(self, model: Any, batch: Any) -> Any:
         """A member may scale its inputs in its own transfer hooks."""
         for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            if is_a(model, "LightningModule") and overrides(model, hook):
+            if is_lightnings(model, "LightningModule") and overrides(model, hook):
                 with attached(model, self._trainer):
                     batch = getattr(model, hook)(tree_map_only(Tensor, Tensor.clone, batch), 0)
         return batch

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from overfit_lightning.callbacks.isolation import private_randomness
+from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.runners.files import load_values, require_format, save_values
 from overfit_lightning.runners.fitted_state import fitted_state, load_fitted_state
 

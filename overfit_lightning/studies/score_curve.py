@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from overfit_lightning.callbacks.metric_choice import find_metric
 from overfit_lightning.curves.arguments import require_choice
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.engine.measure.metric_choice import find_metric
 from overfit_lightning.report import study_figures
 from overfit_lightning.runners.job import HELD_OUT, TRAIN
 from overfit_lightning.studies.folds import Folds, Trial, everything_run

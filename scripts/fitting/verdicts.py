@@ -76,7 +76,7 @@ def main():
         optimizer.step(partial(loss, penalty))
     rows = "".join(f'    "{n}": {w:.2f},\n' for n, w in zip(names, weights.tolist(), strict=True))
     Path(turn_weights.__file__).write_text(
-        '"""Log odds that a rise in validation is real. Written by scripts/fitting/verdicts.py."""\n\n'
+        '"""Log odds that a rise in validation is real. From scripts/fitting/verdicts.py."""\n\n'
         f"TURN_WEIGHTS = {{\n{rows}}}\n"
     )
 

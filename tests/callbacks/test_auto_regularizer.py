@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import overfit_lightning as ol
-from overfit_lightning.callbacks.pretrained import looks_pretrained
 from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
+from overfit_lightning.engine.weights.pretrained import looks_pretrained
 from tests.support.regression import ADAMW, Regressor, regression_data
 from tests.support.tiny import Net, Stream, Witness, dataset, evaluate, fit, loaders, same_weights
 

@@ -106,7 +106,16 @@ def test_a_returned_accuracy_is_not_taken_for_the_loss():
         self.log("val_acc", accuracy)
         return accuracy
 
-    with pytest.raises(ValueError, match=r"no loss.*val_acc.*monitor="):
+    monitor, scores = watch(with_step(step))
+    assert (monitor.history.name, monitor.history.mode) == ("val_acc", "max")
+    assert monitor.history.train == pytest.approx([train[1] for train, _ in scores])
+
+
+def test_several_scores_without_a_loss_are_not_guessed_between():
+    def step(self, batch, batch_idx):
+        self.log_dict({"val_acc": 0.5, "val_f1": 0.4})
+
+    with pytest.raises(ValueError, match=r"no loss.*val_acc, val_f1.*monitor="):
         fit(with_step(step), ol.GapMonitor())
 
 

@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import overfit_lightning as ol
-from overfit_lightning.callbacks import best_weights, stored
+from overfit_lightning.engine import stored_state
+from overfit_lightning.engine.weights import copies as weight_copies
 from tests.support.tiny import Resumable, fit, same_weights
 
 
@@ -19,7 +20,7 @@ def test_packed_records_resume_as_lists_do(rule, monkeypatch):
         fit(module, *callbacks, saver, max_epochs=14, **options)
         return module, callbacks[0].histories, callbacks[1].moves, callbacks[3].reason
 
-    monkeypatch.setattr(stored, "_LONG", 3)
+    monkeypatch.setattr(stored_state, "_LONG", 3)
     whole, *results = run()
     module, *resumed = run(ckpt_path="saved/epoch=4.ckpt")
     assert repr(resumed) == repr(results)
@@ -51,12 +52,12 @@ def test_100000_checks_are_saved_in_bulk_and_read_back_exactly():
 
 
 def test_guard_copies_the_weights_only_for_a_new_best(monkeypatch):
-    copies, copy_weights = [], best_weights.copy_weights
+    copies, copy_weights = [], weight_copies.copy_weights
 
-    def counting(module):
+    def counting(module, frozen):
         copies.append(module.current_epoch)
-        return copy_weights(module)
+        return copy_weights(module, frozen)
 
-    monkeypatch.setattr(best_weights, "copy_weights", counting)
+    monkeypatch.setattr(weight_copies, "copy_weights", counting)
     fit(Resumable([3, 4, 2, 5, 6]), *ol.guard(), max_epochs=5)
     assert copies == [0, 2, 5]  # the last is the exchange when the fit ends

@@ -91,7 +91,7 @@ class Keyboard:
 
     def __init__(self, stopper, place=None):
         self.stopper, self.place, self.seen = stopper, place, {}
-        self.package = str(Path(ol.__file__).parent / "callbacks")
+        self.package = str(Path(ol.__file__).parent)
 
     def __enter__(self):
         self.handler = signal.signal(signal.SIGINT, signal.default_int_handler)

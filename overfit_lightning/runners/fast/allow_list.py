@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
-from overfit_lightning.runners.inspection import namespace_of, overrides
+from overfit_lightning.hosts.namespaces import namespace_of, overrides
+from overfit_lightning.hosts.steps import fetches_its_batches
 from overfit_lightning.runners.trainer_runner import QUIET
 
 # Options that the loop carries out, or that concern only files and logs that it does not write.
@@ -51,7 +51,7 @@ def refuse_module(module: Any) -> str | None:
     if not module.automatic_optimization:
         return "the module optimises manually"
     for step in (module.training_step, module.validation_step):
-        if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
+        if fetches_its_batches(step):
             return "a step fetches its own batches"
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         return "the module has lazy layers"

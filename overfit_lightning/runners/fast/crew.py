@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
 
-from overfit_lightning.callbacks.dropout_sites import is_compiled
+from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.loop import Team, train_and_score
 from overfit_lightning.runners.fast.member import Member, RandomState
 from overfit_lightning.runners.inspection import mentioned_by
 from overfit_lightning.runners.job import Outcome
-from overfit_lightning.runners.stand_in import NotServed
 
 Attempt = list[Outcome] | Exception | NotServed
 

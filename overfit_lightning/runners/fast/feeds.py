@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader
 
-from overfit_lightning.callbacks.step_values import rows_in
+from overfit_lightning.engine.measure.step_values import rows_in
 from overfit_lightning.runners.fast.likeness import NotStackable
 from overfit_lightning.runners.fast.member import Member, RandomState
 from overfit_lightning.runners.loaders import EpochOrder, RowView, take_rows

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from overfit_lightning.runners.stand_in import NotServed, StandIn
+from overfit_lightning.hosts.stand_in import NotServed, StandIn
 
 _MOST_PARTS = 100_000
 _LARGEST_COMPARED = 100_000

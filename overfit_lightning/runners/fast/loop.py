@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from overfit_lightning.hosts.stand_in import StandIn
 from overfit_lightning.runners.fast.member import Member
 from overfit_lightning.runners.fast.tally import Tallied
 from overfit_lightning.runners.job import Outcome, Rows
-from overfit_lightning.runners.stand_in import StandIn
 from overfit_lightning.runners.trainer_runner import reset_metrics
 
 

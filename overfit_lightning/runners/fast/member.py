@@ -3,28 +3,30 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-from overfit_lightning.callbacks.best_weights import Weights, copy_weights, exchange_weights
 from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
-from overfit_lightning.callbacks.metric_choice import MetricChoice, choose_scored
-from overfit_lightning.callbacks.rate_plan import plan_of
-from overfit_lightning.callbacks.step_values import BatchMean
 from overfit_lightning.curves import names
 from overfit_lightning.curves.history import History
-from overfit_lightning.curves.referee import Referee
+from overfit_lightning.curves.rule_runner import RuleRunner
+from overfit_lightning.engine.measure.metric_choice import MetricChoice, choose_scored
+from overfit_lightning.engine.measure.step_values import BatchMean
+from overfit_lightning.engine.rate_plan import plan_of
+from overfit_lightning.engine.run_length import RunLength
+from overfit_lightning.engine.weights.copies import copy_weights, exchange_weights
+from overfit_lightning.engine.weights.shards import Weights
+from overfit_lightning.hosts.internals import configure_optimization
+from overfit_lightning.hosts.stand_in import NotServed, StandIn
+from overfit_lightning.hosts.steps import takes_index
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_optimization
 from overfit_lightning.runners.fast.tally import Tallied
 from overfit_lightning.runners.job import Job
 from overfit_lightning.runners.needs import needs_validation
 from overfit_lightning.runners.setup import Setup
-from overfit_lightning.runners.stand_in import NotServed, StandIn, configure_optimization
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,9 @@ class Stopper:
         self._choice: MetricChoice | None = None
         self._best: Weights | None = None
         batches = len(member.loader)
-        run: Any = SimpleNamespace(
-            **vars(member.clock),
-            val_check_batch=batches,
-            check_val_every_n_epoch=1,
-            lr_scheduler_configs=member.schedulers,
+        self._plan = plan_of(
+            RunLength(member.clock.max_epochs, batches, batches), member.schedulers
         )
-        self._plan = plan_of(run)
 
     def says_stop(self, validation: Tallied, clock: StandIn) -> bool:
         settings, scores = self._settings, validation.scores
@@ -117,7 +115,7 @@ class Stopper:
                 settings.monitor, settings.mode, scores, validation.returned, validation.modes
             )
             like = History(mode=choice.mode, name=choice.key, train_source="running")
-            self._referee = Referee(
+            self._runner = RuleRunner(
                 settings.rule, like, warmup=settings.warmup, check_finite=settings.check_finite
             )
         if self._choice.key not in scores:
@@ -125,7 +123,7 @@ class Stopper:
         means = self.loss.training_mean(), self.twin.training_mean()
         check = self._choice.check(scores, *means, clock.global_step, clock.current_epoch)
         self.loss, self.twin = BatchMean(), BatchMean()
-        reason, history = self._referee.add(check, self._plan), self._referee.history
+        reason, history = self._runner.add(check, self._plan), self._runner.history
         if settings.restore_best_weights and history.best_index == len(history) - 1:
             self._best = copy_weights(self._member.model)
         return bool(reason) and clock.current_epoch + 1 >= (
@@ -140,6 +138,6 @@ class Stopper:
 
 def step_of(module: Any, name: str) -> Callable[[Any, int], Any]:
     step = getattr(module, name)
-    if is_param_in_hook_signature(step, "batch_idx", min_args=2):
+    if takes_index(step):
         return step
     return lambda batch, index: step(batch)

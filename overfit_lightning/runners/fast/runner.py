@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.crew import (
     Attempt,
     DrawsNumbers,
@@ -30,7 +31,6 @@ from overfit_lightning.runners.fast.solo import Solo
 from overfit_lightning.runners.fast.stack import Stack
 from overfit_lightning.runners.job import Job, Outcome
 from overfit_lightning.runners.setup import Setup
-from overfit_lightning.runners.stand_in import NotServed
 
 Item = TypeVar("Item")
 Result = tuple[Job, Outcome | NotServed | Exception]

@@ -9,9 +9,9 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from overfit_lightning.callbacks.isolation import evaluating
-from overfit_lightning.callbacks.step_values import as_scalar, rows_in
 from overfit_lightning.curves import names
+from overfit_lightning.engine.layers import evaluating
+from overfit_lightning.engine.measure.step_values import as_scalar, rows_in
 from overfit_lightning.runners.fast.member import Member, step_of
 from overfit_lightning.runners.fast.tally import Tallied, Tally, logging_to, named_options
 from overfit_lightning.runners.job import Rows

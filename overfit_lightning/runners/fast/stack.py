@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from torchmetrics import MetricCollection
 
-from overfit_lightning.callbacks.isolation import evaluating
 from overfit_lightning.curves import names
+from overfit_lightning.engine.layers import evaluating
+from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.feeds import Feed, Part, Stream
 from overfit_lightning.runners.fast.likeness import (
     Likeness,
@@ -28,7 +29,6 @@ from overfit_lightning.runners.fast.stacked_weights import StackedWeights
 from overfit_lightning.runners.fast.tally import Tallied, named_options
 from overfit_lightning.runners.job import Rows
 from overfit_lightning.runners.setup import Setup
-from overfit_lightning.runners.stand_in import NotServed
 from overfit_lightning.runners.trainer_runner import reset_metrics
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 from torchmetrics import Metric
 
-from overfit_lightning.callbacks.step_values import returned_loss
+from overfit_lightning.engine.measure.step_values import returned_loss
 from overfit_lightning.runners.fast.batched_ops import BatchedOps, for_all_members
 from overfit_lightning.runners.fast.likeness import Machinery, NotStackable, Trap
 from overfit_lightning.runners.fast.member import step_of

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from overfit_lightning.callbacks.log_recorder import LogRecorder
-from overfit_lightning.callbacks.metric_choice import mode_of_metric
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.engine.measure.log_recorder import LogRecorder
+from overfit_lightning.engine.measure.metric_choice import mode_of_metric
+from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.job import Scores
-from overfit_lightning.runners.stand_in import NotServed
 from overfit_lightning.runners.trainer_runner import with_returned_loss
 
 _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")
@@ -38,14 +38,10 @@ class Tally(LogRecorder):
 
     def finish(self) -> Tallied:
         report = self.report()
-        logged = {
-            name: value * (report.rows if name in report.summed else 1)
-            for name, value in report.logged.items()
-        }
         modes = {name: mode_of_metric(metric) for name, metric in self._metrics.items()}
         for metric in self._metrics.values():
             metric.reset()
-        scores, returned = with_returned_loss(logged, self._returned)
+        scores, returned = with_returned_loss(report.logged, self._returned)
         return Tallied(scores, modes, returned, frozenset(map(id, self._metrics.values())))
 
 

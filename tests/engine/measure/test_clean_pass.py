@@ -18,7 +18,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import overfit_lightning as ol
-from overfit_lightning.callbacks import train_sample
+from overfit_lightning.engine.measure import train_sample
 from tests.support.tiny import (
     Net,
     Stream,
@@ -257,16 +257,14 @@ def test_transfer_hooks_of_the_data_module_apply():
 def batches_scored(monitor, train, val=None, **options):
     seen = []
 
-    class Spy(Net):
-        def validation_step(self, batch, batch_idx):
-            seen.append(batch[0])
-            super().validation_step(batch, batch_idx)
+    class Spy(L.Callback):
+        def on_validation_end(self, trainer, module):
+            seen.append([batch.data[0] for batch in monitor.part.clean_pass._source])
 
-    val = val or loaders()[1]
-    fit(Spy(), monitor, data=(train, val), max_epochs=2, num_sanity_val_steps=0, **options)
-    first, second = seen[: len(seen) // 2 - len(val)], seen[len(seen) // 2 : -len(val)]
-    assert torch.equal(torch.cat(first), torch.cat(second)), "the sample moved"
-    return first
+    data = train, val or loaders()[1]
+    fit(Net(), monitor, Spy(), data=data, max_epochs=2, num_sanity_val_steps=0, **options)
+    assert torch.equal(torch.cat(seen[0]), torch.cat(seen[1])), "the sample moved"
+    return seen[0]
 
 
 def row_numbers(batches, rows):
@@ -373,15 +371,12 @@ class Queueing(Net):
         return self.results.qsize()
 
 
-class LogsAtEpochEndOnly(Net):
+class ScoresAtTheStart(Net):
     def on_validation_epoch_start(self):
-        self.losses = []
+        self.log("val_loss", self.loss(dataset(24, seed=1)[:]))
 
     def validation_step(self, batch, batch_idx):
-        self.losses.append(self.loss(batch))
-
-    def on_validation_epoch_end(self):
-        self.log("val_loss", torch.stack(self.losses).mean())
+        pass
 
 
 class TwoSources(Net):
@@ -397,7 +392,7 @@ class TwoSources(Net):
         (Rejecting, lambda: loaders()[0], "AssertionError: no third batch"),
         (Counting, lambda: loaders()[0], "count object"),
         (Queueing, lambda: loaders()[0], "Queue object"),
-        (LogsAtEpochEndOnly, lambda: loaders()[0], "neither logs nor returns val_loss"),
+        (ScoresAtTheStart, lambda: loaders()[0], "neither logs nor returns val_loss"),
     ],
 )
 def test_falls_back_to_the_running_loss_and_says_why_once(module, train, cause):

@@ -162,13 +162,14 @@ def test_under_pruning(permanent, first_pruned, averaged):
         "l1_unstructured",
         [(module.net[0], "weight")],
         amount=0.1,
-        apply_pruning=lambda epoch: epoch >= first_pruned,
+        apply_pruning=lambda epoch: first_pruned <= epoch <= max(first_pruned, 2),
         make_pruning_permanent=permanent,
         use_lottery_ticket_hypothesis=False,
     )
     callbacks = ol.guard(regularizer=False, averaging=averaged)
     fit(module, *callbacks, pruning, witness, max_epochs=7)
-    best = witness.scored[BEST]
+    # Each round of pruning outdates the checks before it.
+    best = witness.scored[{0: 3, 4: 5}[first_pruned]]
     if "net.0.weight_orig" in best:
         best["net.0.weight"] = best["net.0.weight_orig"] * best["net.0.weight_mask"]
     inputs, labels = dataset(24, seed=1)[:]

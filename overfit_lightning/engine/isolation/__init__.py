@@ -1,0 +1,1 @@
+"""Runs the user's code an extra time without leaving a trace."""

@@ -1,0 +1,1 @@
+"""Reads what steps give, and scores training data as validation would."""

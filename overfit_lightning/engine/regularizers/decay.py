@@ -1,0 +1,186 @@
+"""Decoupled weight decay, applied beside the optimiser, so that it means the same for all."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from overfit_lightning.engine.host import Host
+from overfit_lightning.engine.regularizers.parameter_groups import (
+    GroupChoice,
+    GroupRegularizer,
+    held_by,
+)
+from overfit_lightning.engine.weights import shards
+from overfit_lightning.engine.weights.samples import is_dense, sample_of
+
+# A ceiling on the share per unit of learning rate, which keeps a low rate from being swamped.
+_MAX_COEFFICIENT = 3.0
+# Smaller shares are saved up: that costs less, and in half precision they would round away.
+_LEAST_SHARE, _LEAST_ROUNDINGS = 0.004, 4
+_COPY_DISTANCE, _COPY_SAMPLE = 0.5, 64
+
+
+class Decay(GroupRegularizer):
+    """Its strength is the share that a step at the peak learning rate takes off the weights.
+
+    Biases and norms are spared, and the optimiser's own decay goes on as it was built.
+    """
+
+    def __init__(self, choice: GroupChoice) -> None:
+        super().__init__(choice)
+        self._peaks: dict[str, float] = {}
+        # By group, the share that is owed, and what of it belongs to steps that were skipped.
+        self._pending: dict[str, float] = defaultdict(float)
+        self._skipped: dict[str, Tensor] = {}
+        self._put_back: dict[str, float] = {}
+        self._weights: dict[str, list[Tensor]] = {}
+        self._copies: dict[int, list[Tensor]] | None = None
+        self._steps: dict[str, _Step] = {}
+
+    @property
+    def added(self) -> float:
+        """The ``weight_decay`` that would have AdamW do the same."""
+        return max(map(self._coefficient, self._groups), default=0.0)
+
+    @property
+    def total(self) -> float:
+        return max((self.own[x] + self._coefficient(x) for x in self._groups), default=0.0)
+
+    def attach(self, host: Host, own: dict[str, float]) -> None:
+        own |= self._put_back
+        super().attach(host, own)
+        in_model = set(map(id, host.model.parameters()))
+        for name, (_, group, _) in list(self._groups.items()):
+            if name in self._put_back:
+                group["weight_decay"] = self._put_back[name]
+            self._weights[name] = [
+                x
+                for x in group["params"]
+                if (id(x) not in self._spared if id(x) in in_model else x.ndim > 1)
+            ]
+            self._is_sparing |= len(self._weights[name]) < len(group["params"])
+            if not self._weights[name]:
+                del self._groups[name]
+        self._put_back = {}
+
+    def detach(self) -> None:
+        super().detach()
+        self._weights, self._copies, self._steps = {}, None, {}
+
+    def set_strength(self, strength: float | None) -> None:
+        self.strength, self._copies = strength, None
+        for name, (optimizer, _, _) in self._groups.items():
+            # Of all its groups, so that slower ones shrink more slowly too.
+            keys = ("lr", "initial_lr", "max_lr")
+            rates = (float(x.get(key) or 0) for x in optimizer.param_groups for key in keys)
+            self._peaks[name] = max(self._peaks.get(name, 0.0), *rates)
+
+    def before_step(self, host: Host, optimizer: Optimizer) -> None:
+        if not self.strength:
+            return
+        scale = _scale_of(host)
+        for step in self._steps.values():
+            step.close(scale)
+        for name, chosen in self._groups.items():
+            if chosen.optimizer is optimizer:
+                # An optimiser passes over the weights that got no gradient.
+                weights = [x for x in self._weights[name] if x.grad is not None]
+                self._steps[name] = _Step(self._share(name), weights, scale)
+
+    def after_batch(self, host: Host) -> None:
+        if self.strength and not host.global_step and not host.steps.has_pure_training_step:
+            # The user's code steps its optimisers where the loop cannot see it.
+            for name in self._groups:
+                weights = [x for x in self._weights[name] if x.requires_grad]
+                self._steps[name] = _Step(self._share(name), weights, None)
+        for name, step in self._steps.items():
+            if not step.weights:
+                continue
+            self._pending[name] += step.share
+            if step.scale is not None:
+                step.close(_scale_of(host))
+                self._skipped[name] = self._skipped.get(name, 0) + step.share * step.was_skipped
+            rounding = torch.finfo(step.weights[0].dtype).eps
+            if self._pending[name] >= max(_LEAST_SHARE, _LEAST_ROUNDINGS * rounding):
+                self._shrink(host, name, step.weights)
+        self._steps.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        skipped = self._skipped
+        pending = {name: x - float(skipped.get(name, 0)) for name, x in self._pending.items()}
+        return {"peaks": dict(self._peaks), "pending": pending, "put_back": dict(self._put_back)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._peaks, self._put_back = dict(state["peaks"]), dict(state["put_back"])
+        self._pending = defaultdict(float, state["pending"])
+
+    def _coefficient(self, name: str) -> float:
+        peak = self._peaks.get(name) or 1.0
+        return min((self.strength or 0.0) / peak, _MAX_COEFFICIENT)
+
+    def _share(self, name: str) -> float:
+        rate, peak = self._groups[name].group.get("lr"), self._peaks[name]
+        if rate is None or not peak:  # the optimiser chooses its own
+            return self._coefficient(name)
+        # Reading a rate that is kept on the device would wait for it.
+        is_on_device = isinstance(rate, Tensor) and not rate.is_cpu
+        return self._coefficient(name) * (peak if is_on_device else min(float(rate), peak))
+
+    @torch.no_grad()
+    def _shrink(self, host: Host, name: str, weights: list[Tensor]) -> None:
+        if self._copies is None:
+            optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()
+            decayed = [x for group in self._groups for x in self._weights[group]]
+            # A target network in another group is near its source too, and is no copy.
+            in_model = set(map(id, host.model.parameters()))
+            held = [x for o in optimizers for x in held_by(o) if id(x) not in in_model]
+            self._copies = _copies_of(decayed, held)
+        copies = [copy for weight in weights for copy in self._copies.get(id(weight), ())]
+        factor: Any = 1 - self._pending.pop(name) + self._skipped.pop(name, 0)
+        for tensor in map(shards.local, (*weights, *copies)):
+            tensor.mul_(factor)
+
+
+class _Step:
+    """One group's step. A gradient scaler that skips it lowers its scale."""
+
+    def __init__(self, share: float, weights: list[Tensor], scale: Tensor | None) -> None:
+        self.share, self.weights, self.scale = share, weights, scale
+        self.was_skipped: Any = None
+
+    def close(self, scale: Tensor | None) -> None:
+        if self.was_skipped is None and scale is not None and self.scale is not None:
+            self.was_skipped = scale < self.scale
+
+
+def _copies_of(weights: list[Tensor], held: list[Any]) -> dict[int, list[Tensor]]:
+    """Master weights and the like, from which an optimiser would write the old size back."""
+    weights = [x for x in weights if not torch.nn.parameter.is_lazy(x)]
+    by_shape = defaultdict(list)
+    for weight in weights:
+        by_shape[weight.shape].append((weight, sample_of(weight, _COPY_SAMPLE).float()))
+    taken = {shards.local(x).data_ptr() for x in weights}
+    copies = defaultdict(list)
+    for tensor in held:
+        if not (isinstance(tensor, Tensor) and is_dense(shards.local(tensor))):
+            continue
+        address = shards.local(tensor).data_ptr()
+        if address in taken or tensor.shape not in by_shape or not tensor.is_floating_point():
+            continue
+        taken.add(address)
+        alike, samples = zip(*by_shape[tensor.shape], strict=True)
+        stacked = torch.stack(samples)
+        distances = (stacked - sample_of(tensor, _COPY_SAMPLE)).norm(dim=1) / stacked.norm(dim=1)
+        distance, nearest = distances.nan_to_num(torch.inf).min(0)
+        if distance < _COPY_DISTANCE:
+            copies[id(alike[nearest])].append(tensor)
+    return copies
+
+
+def _scale_of(host: Host) -> Tensor | None:
+    """As a tensor, since ``get_scale`` would wait for the device."""
+    scale = getattr(host.scaler, "_scale", None)
+    return None if scale is None else scale.clone()

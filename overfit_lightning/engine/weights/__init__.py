@@ -1,0 +1,1 @@
+"""The average of the weights, and the copy of the best."""
