@@ -70,7 +70,7 @@ class GuardedFit:
             part.start()
 
     def start_epoch(self) -> None:
-        self.regularizers.refresh()
+        self.regularizers.start_epoch()
         for part in self.parts:
             part.start_epoch()
 

@@ -38,18 +38,20 @@ def final_loss(module, *callbacks, data=None, **options):
 )
 def test_rescues_an_overfitting_regression(optimizer, dropout):
     plain, _ = final_loss(Regressor(optimizer, dropout))
-    steered, witness = final_loss(Regressor(optimizer, dropout), ol.AutoRegularizer())
+    regularizer = ol.AutoRegularizer()
+    steered, witness = final_loss(Regressor(optimizer, dropout), regularizer)
     assert steered < 0.93 * plain
-    assert witness.decays[-1][0] > 10 * witness.decays[0][0]
+    assert regularizer.moves[-1]["weight_decay"] > 0.1
+    assert witness.decays[-1] == witness.decays[0]
 
 
-def test_lowers_the_users_own_settings_when_they_make_the_model_underfit():
+def test_lowers_the_users_own_dropout_when_it_makes_the_model_underfit():
     def run(*callbacks):
-        module = Regressor(partial(ADAMW, weight_decay=3.0), dropout=0.7, width=12)
+        module = Regressor(ADAMW, dropout=0.7, width=12)
         return final_loss(module, *callbacks, data=regression_data(960, 0.1), max_epochs=30)
 
     (plain, _), (steered, witness) = run(), run(ol.AutoRegularizer())
-    assert (witness.dropouts[0], witness.decays[0]) == (0.7, [3.0])
+    assert witness.dropouts[0] == 0.7
     assert witness.dropouts[-1] < 0.25
     assert steered < 0.5 * plain
 
@@ -187,7 +189,7 @@ def test_two_callbacks_may_not_steer_one_value(other):
 
 def test_says_when_there_is_nothing_to_steer():
     with pytest.raises(ValueError, match="nothing to steer"):
-        final_loss(Regressor(torch.optim.Rprop, dropout=None), ol.AutoRegularizer())
+        final_loss(Regressor(ADAMW, dropout=None), ol.AutoRegularizer(weight_decay=False))
 
 
 def test_a_monitor_changes_nothing():

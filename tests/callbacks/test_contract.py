@@ -82,6 +82,12 @@ def check_tuner(tuner, witness, module, key, tolerance):
     assert tuner.result.table["cases"].tolist() == labels.bincount().tolist()
 
 
+def check_guard(guard, *evidence):
+    check_stopper(guard.stopper, *evidence)
+    check_regularizer(guard.regularizer, *evidence)
+    assert len(guard.gap_monitor.history) == len(evidence[0].logged)
+
+
 # For each callback: how to make one, a second that can run beside it, and its proof of work.
 CASES = {
     "GapMonitor": (ol.GapMonitor, lambda: ol.GapMonitor("val_acc"), check_monitor),
@@ -105,6 +111,7 @@ CASES = {
         lambda: ol.AutoRegularizer(include="spare", weight_decay=False),
         check_regularizer,
     ),
+    "Guard": (ol.Guard, None, check_guard),
     "WeightAverager": (lambda: ol.WeightAverager(1.0), None, check_averager),
     "WeightPenalty": (
         lambda: ol.WeightPenalty(l1=ol.schedules.Linear(0.1, 0.2), l2=1.0, interval="step"),

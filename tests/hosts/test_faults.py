@@ -142,7 +142,7 @@ def test_ctrl_c_at_any_line():
     witness = Witness()
     fit(Resumable(SCRIPT), *ol.guard(), ol.InputNoise(), witness, max_epochs=3)
     places = run(None)[-1]
-    delicate = [x for x in places if x[1] in ("copy_weights", "_exchange", "_write", "__exit__")]
+    delicate = [x for x in places if x[1] in ("copy_weights", "exchange", "_write", "__exit__")]
     draw = random.Random(0)
     for place in draw.sample(delicate, 8) + draw.sample(places, 12):
         trainer, module, stopper, _ = run(place)
@@ -154,15 +154,16 @@ def test_a_second_ctrl_c_ends_a_pass_that_hangs():
     class Hanging(Resumable):
         def validation_step(self, batch, batch_idx):
             while "log" in vars(self) and self.current_epoch == 2:
-                presses.append(signal.SIGINT)
+                os.write(presses, b"!")  # all else that the step does is undone
                 signal.raise_signal(signal.SIGINT)
             super().validation_step(batch, batch_idx)
 
-    module, witness, presses, callbacks = Hanging(SCRIPT), Witness(), [], ol.guard()
+    module, witness, callbacks = Hanging(SCRIPT), Witness(), ol.guard()
+    record, presses = os.pipe()
     trainer = make_trainer(*callbacks, witness)
     with Keyboard(callbacks[3]), pytest.raises(SystemExit):
         trainer.fit(module, *loaders())
-    assert len(presses) == 2
+    assert os.read(record, 10) == b"!!"
     assert same_weights(module, witness.scored[BEST])
     assert_left_as_built(trainer, module)
 

@@ -137,7 +137,8 @@ class Witness(L.Callback):
         self.dropouts += [layer.p for layer in module.modules() if isinstance(layer, nn.Dropout)][
             :1
         ]
-        self.decays.append([g["weight_decay"] for o in trainer.optimizers for g in o.param_groups])
+        groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+        self.decays.append([group.get("weight_decay") for group in groups])
 
     def series(self, key="val_loss"):
         return [logged.get(key) for logged in self.logged]

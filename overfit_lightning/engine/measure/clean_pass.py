@@ -93,10 +93,11 @@ class CleanScores:
         if audit.picks_own_rows:
             losses += filter(names.is_whole_loss, reading.values)
         for key in losses if scores.returned is not None else ():
-            if key in reading.values and self.is_of(key) and key not in audit.unusable:
-                # A module's own mean of what it returns seldom weighs the batches by their rows.
-                if key not in values or (key in scores.at_end and key not in audit.summed):
-                    values[key] = scores.returned or 0.0
+            is_usable = key in reading.values and self.is_of(key) and key not in audit.unusable
+            # A module's own mean of what it returns seldom weighs the batches by their rows.
+            is_own_mean = key in scores.at_end and key not in audit.summed
+            if is_usable and (key not in values or is_own_mean):
+                values[key] = scores.returned or 0.0
         return values
 
 

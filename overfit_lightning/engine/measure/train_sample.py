@@ -102,7 +102,8 @@ def sample_of_fit(
     groups = [own[start : start + size] for start in range(0, len(own), size)]
     if (train.drop_last or like_training) and len(groups) > 1 and len(groups[-1]) < size:
         groups.pop()
-    elif steps.has_validation_end:  # where a plain mean of batches would overweigh a short one
+    elif steps.has_validation_end and not like_training:
+        # A plain mean of the batches would overweigh a short one.
         groups = [own[start :: len(groups)] for start in range(len(groups))]
 
     if train.batch_sampler is None:

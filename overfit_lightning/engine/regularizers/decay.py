@@ -8,19 +8,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from overfit_lightning.engine.host import Host
-from overfit_lightning.engine.regularizers.parameter_groups import (
-    GroupChoice,
-    GroupRegularizer,
-    held_by,
-)
+from overfit_lightning.engine.regularizers.optimizer_contents import OptimizerCopies
+from overfit_lightning.engine.regularizers.parameter_groups import GroupChoice, GroupRegularizer
 from overfit_lightning.engine.weights import shards
-from overfit_lightning.engine.weights.samples import is_dense, sample_of
 
 # A ceiling on the share per unit of learning rate, which keeps a low rate from being swamped.
 _MAX_COEFFICIENT = 3.0
 # Smaller shares are saved up: that costs less, and in half precision they would round away.
 _LEAST_SHARE, _LEAST_ROUNDINGS = 0.004, 4
-_COPY_DISTANCE, _COPY_SAMPLE = 0.5, 64
 
 
 class Decay(GroupRegularizer):
@@ -37,7 +32,7 @@ class Decay(GroupRegularizer):
         self._skipped: dict[str, Tensor] = {}
         self._put_back: dict[str, float] = {}
         self._weights: dict[str, list[Tensor]] = {}
-        self._copies: dict[int, list[Tensor]] | None = None
+        self._copies: OptimizerCopies | None = None
         self._steps: dict[str, _Step] = {}
 
     @property
@@ -71,12 +66,16 @@ class Decay(GroupRegularizer):
         self._weights, self._copies, self._steps = {}, None, {}
 
     def set_strength(self, strength: float | None) -> None:
-        self.strength, self._copies = strength, None
+        self.strength = strength
         for name, (optimizer, _, _) in self._groups.items():
             # Of all its groups, so that slower ones shrink more slowly too.
             keys = ("lr", "initial_lr", "max_lr")
             rates = (float(x.get(key) or 0) for x in optimizer.param_groups for key in keys)
             self._peaks[name] = max(self._peaks.get(name, 0.0), *rates)
+
+    def start_epoch(self, host: Host) -> None:
+        # Here, since the search waits for the device.
+        self._copies = self._find_copies(host) if self.strength else None
 
     def before_step(self, host: Host, optimizer: Optimizer) -> None:
         if not self.strength:
@@ -131,17 +130,16 @@ class Decay(GroupRegularizer):
 
     @torch.no_grad()
     def _shrink(self, host: Host, name: str, weights: list[Tensor]) -> None:
-        if self._copies is None:
-            optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()
-            decayed = [x for group in self._groups for x in self._weights[group]]
-            # A target network in another group is near its source too, and is no copy.
-            in_model = set(map(id, host.model.parameters()))
-            held = [x for o in optimizers for x in held_by(o) if id(x) not in in_model]
-            self._copies = _copies_of(decayed, held)
-        copies = [copy for weight in weights for copy in self._copies.get(id(weight), ())]
+        self._copies = self._copies or self._find_copies(host)
+        copies = self._copies.of(weights)
         factor: Any = 1 - self._pending.pop(name) + self._skipped.pop(name, 0)
         for tensor in map(shards.local, (*weights, *copies)):
             tensor.mul_(factor)
+
+    def _find_copies(self, host: Host) -> OptimizerCopies:
+        optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()
+        decayed = [x for group in self._groups for x in self._weights[group]]
+        return OptimizerCopies(host.model, optimizers, decayed)
 
 
 class _Step:
@@ -154,30 +152,6 @@ class _Step:
     def close(self, scale: Tensor | None) -> None:
         if self.was_skipped is None and scale is not None and self.scale is not None:
             self.was_skipped = scale < self.scale
-
-
-def _copies_of(weights: list[Tensor], held: list[Any]) -> dict[int, list[Tensor]]:
-    """Master weights and the like, from which an optimiser would write the old size back."""
-    weights = [x for x in weights if not torch.nn.parameter.is_lazy(x)]
-    by_shape = defaultdict(list)
-    for weight in weights:
-        by_shape[weight.shape].append((weight, sample_of(weight, _COPY_SAMPLE).float()))
-    taken = {shards.local(x).data_ptr() for x in weights}
-    copies = defaultdict(list)
-    for tensor in held:
-        if not (isinstance(tensor, Tensor) and is_dense(shards.local(tensor))):
-            continue
-        address = shards.local(tensor).data_ptr()
-        if address in taken or tensor.shape not in by_shape or not tensor.is_floating_point():
-            continue
-        taken.add(address)
-        alike, samples = zip(*by_shape[tensor.shape], strict=True)
-        stacked = torch.stack(samples)
-        distances = (stacked - sample_of(tensor, _COPY_SAMPLE)).norm(dim=1) / stacked.norm(dim=1)
-        distance, nearest = distances.nan_to_num(torch.inf).min(0)
-        if distance < _COPY_DISTANCE:
-            copies[id(alike[nearest])].append(tensor)
-    return copies
 
 
 def _scale_of(host: Host) -> Tensor | None:

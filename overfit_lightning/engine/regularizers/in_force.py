@@ -54,6 +54,11 @@ class RegularizersInForce:
                     regularizer.set_strength(regularizer.strength)
                 self._require_separate_claims()
 
+    def start_epoch(self) -> None:
+        self.refresh()
+        for regularizer in self._all:
+            regularizer.start_epoch(self._host)
+
     def edited(self, batch: Any) -> Any:
         for edit in self.edits:
             if edit.strength:

@@ -6,12 +6,12 @@ from torch.optim import Optimizer
 
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.patches import Patches
+from overfit_lightning.engine.regularizers.optimizer_contents import held_by
 from overfit_lightning.engine.regularizers.parameter_groups import (
     Group,
     GroupChoice,
     GroupRegularizer,
     describe_groups,
-    held_by,
 )
 
 

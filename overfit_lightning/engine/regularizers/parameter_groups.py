@@ -109,22 +109,5 @@ def describe_groups(optimizers: list[Optimizer]) -> str:
     )
 
 
-def held_by(optimizer: Optimizer) -> list[Any]:
-    """Everything in an optimiser's attributes and state, and in those of any that it wraps."""
-    found: dict[int, Any] = {}
-    waiting: list[Any] = [optimizer]
-    while waiting:
-        if id(item := waiting.pop()) in found:
-            continue
-        found[id(item)] = item
-        if isinstance(item, dict):
-            waiting += item.values()
-        elif isinstance(item, list | tuple):
-            waiting += item
-        elif hasattr(item, "param_groups"):
-            waiting += vars(item).values()
-    return list(found.values())
-
-
 def _labels(index: int, group: Group) -> set[int | str]:
     return {index, group.get("name", index)}

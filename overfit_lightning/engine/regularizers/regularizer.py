@@ -54,6 +54,8 @@ class Regularizer:
     def expect(self, levels: Callable[[], list[float]]) -> None:
         """Be told of a few strengths that will do, where each distinct one has a cost."""
 
+    def start_epoch(self, host: Host) -> None: ...
+
     def before_step(self, host: Host, optimizer: Optimizer) -> None:
         """The gradients are ready, and the optimiser is about to step."""
 
