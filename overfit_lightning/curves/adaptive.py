@@ -17,6 +17,9 @@ _SHRINK_PER_EPOCH, _MAX_SHRINK_PER_STEP = 0.035, 6e-3
 # Dropout may add this share of the gap to the training loss.
 _NOISE_ALLOWED, _NOISE_EXCESSIVE = 0.6, 2.5
 _FIRST_DROPOUT, _MAX_DROPOUT_MOVE, _BLIND_DROPOUT = 0.03, 0.15, 0.3
+# Measuring that costs a pass, so it is done again only when the run or the odds of a drop have
+# grown by these factors, or so many periods have passed.
+_NOISE_AGE, _NOISE_ODDS, _NOISE_PERIODS = 1.5, 3.0, 10
 _GENTLE_SHRINK, _GENTLE_DROPOUT = 0.25, 0.3
 _NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 8, 3
 
@@ -55,7 +58,7 @@ class Feedback(NamedTuple):
         periods: The time since the one before.
         val: The validation loss.
         train: The same loss on training data in eval mode, or ``None`` if it cannot be had.
-        noisy: That again with dropout on, or ``None``.
+        noisy: That again with dropout on, or ``None`` if that was not measured.
         running: The running training loss. It may be another loss, so only its direction is used.
         rate: The typical dropout rate now in force.
         is_confirmed: ``train`` is known to be of the rows that train, and of their labels.
@@ -81,6 +84,7 @@ class Controller:
     Attributes:
         dropout: The least rate for every layer.
         own_dropout: The share of the model's own rates to keep.
+        noise: What dropout added to the training loss when that was last measured.
     """
 
     gentle: bool = False
@@ -101,11 +105,23 @@ class Controller:
     highest_level: float = 0.0
     lowest_own: float = 1.0
     moved_at: float = -math.inf
+    noise: float | None = None
+    noise_odds: float = 0.0
+    noise_time: float = 0.0
 
     @property
     def is_settling(self) -> bool:
         """Whether a large move is too recent for its effect to show, or none could yet be made."""
         return self.time < _FIRST_PERIODS or self.time - self.moved_at < _PERIODS_TO_ACT
+
+    def wants_noise(self, rate: float, periods: float) -> bool:
+        """Whether the next feedback, so many periods on, should have ``noisy`` at this rate."""
+        if self.first_val is None or not rate:  # the first decision adds nothing
+            return False
+        if self.noise is None or not 1 / _NOISE_ODDS < _odds(rate) / self.noise_odds < _NOISE_ODDS:
+            return True
+        due = min(_NOISE_AGE * self.noise_time, self.noise_time + _NOISE_PERIODS)
+        return self.time + periods >= due
 
     def shrink(self, policy: Adaptive, steps_per_epoch: float) -> float:
         """The share that weight decay should take off the weights in one step."""
@@ -142,9 +158,7 @@ class Controller:
         from_gap = min(max(excess - _HARMLESS_GAP, 0) / _GAP_PER_LEVEL, 1.0)
         self.level = self.trust * (from_gap + self.pressure)
 
-        noise = None
-        if feedback.noisy is not None and feedback.train is not None:
-            noise = (feedback.noisy - feedback.train) / size
+        noise = self._noise_now(feedback, size)
         self._set_dropout(policy, feedback, excess, noise)
         if self.train is not None and feedback.is_confirmed and self.time > 2:
             self._ease_own(max(gap, excess), noise, val_change / periods, periods)
@@ -183,12 +197,20 @@ class Controller:
         limit = _MAX_PUSH * periods
         self.pressure = _clip(self.pressure + _PRESSURE_GAIN * _clip(push, -limit, limit), 0, 1)
 
+    def _noise_now(self, feedback: Feedback, size: float) -> float | None:
+        if feedback.train is None or not feedback.rate:
+            return None
+        if feedback.noisy is not None:
+            self.noise, self.noise_time = feedback.noisy - feedback.train, self.time
+            self.noise_odds = _odds(feedback.rate)
+        return self.noise and self.noise * _odds(feedback.rate) / self.noise_odds / size
+
     def _set_dropout(
         self, policy: Adaptive, feedback: Feedback, excess: float, noise: float | None
     ) -> None:
         periods, level = feedback.periods, min(self.level, 1.0)
         rate = min(feedback.rate or self.dropout, 0.95)  # a compiled rate may have rounded to 0
-        odds = rate / (1 - rate)  # the noise that dropout adds is about proportional to this
+        odds = _odds(rate)
         if feedback.train is None or (noise is None and rate > 0):
             odds = _BLIND_DROPOUT * level / (1 - _BLIND_DROPOUT * level)
         elif noise is not None and noise > 0:
@@ -216,6 +238,11 @@ class Controller:
             self.highest_level, self.moved_at = self.level, self.time
         if self.own_dropout < self.lowest_own - _NOTABLE_MOVE:
             self.lowest_own, self.moved_at = self.own_dropout, self.time
+
+
+def _odds(rate: float) -> float:
+    """The noise that dropout adds is about proportional to this."""
+    return rate / max(1 - rate, 0.05)
 
 
 def _clip(value: float, low: float, high: float) -> float:

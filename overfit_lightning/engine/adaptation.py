@@ -95,7 +95,9 @@ class Adaptation(MeasuringPart):
             self.say(f"steering by the validation trend alone, because {OWN_ROWS}.")
             return
         self._measured = [clean]
-        if self._dropout and self._dropout.typical_rate and self._can_add_noise:
+        if not (self._dropout and self._controller and self._can_add_noise):
+            return
+        if self._controller.wants_noise(self._dropout.typical_rate, self._periods_passed()):
             switch_on = partial(self._dropout.switch_on, self.host.model)
             with suppress(NotIsolatedError):
                 self._measured.append(self.clean_pass.scores_after(switch_on, self.watch.loader))

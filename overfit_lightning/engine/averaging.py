@@ -22,7 +22,7 @@ from overfit_lightning.engine.weights.folding import Folding
 from overfit_lightning.engine.weights.norm_statistics import NormStatistics
 from overfit_lightning.engine.weights.shards import Weights
 
-_UPDATES_PER_WINDOW, _MAX_STRIDE = 16, 8
+_UPDATES_PER_WINDOW, _MAX_STRIDE = 8, 16
 
 
 class _Run:

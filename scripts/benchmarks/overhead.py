@@ -35,6 +35,19 @@ def four_callbacks(epochs):
     ]
 
 
+def guarded(epochs):
+    return ol.guard(stopper=ol.DivergenceEarlyStopping(warmup=epochs, verbose=False), verbose=False)
+
+
+class HighestDropout(L.Callback):
+    """On a CPU, torch draws a mask more slowly as the rate nears 0.5, whoever sets it."""
+
+    def on_fit_start(self, trainer, module):
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Dropout):
+                layer.p = 0.5
+
+
 def stock(epochs):
     return [EarlyStopping("val_loss", patience=epochs), ModelCheckpoint(monitor="val_loss")]
 
@@ -42,6 +55,8 @@ def stock(epochs):
 CONTENDERS = {
     "plain": lambda epochs: [],
     "plain again": lambda epochs: [],
+    "guard()": guarded,
+    "its highest dropout alone": lambda epochs: [HighestDropout()],
     "four callbacks": four_callbacks,
     "EarlyStopping + ModelCheckpoint": stock,
 }
@@ -49,9 +64,6 @@ CONTENDERS = {
 OTHERS = {
     "WeightAverager": lambda epochs: [ol.WeightAverager()],
     "EMAWeightAveraging": lambda epochs: [EMAWeightAveraging()],
-    "guard()": lambda epochs: ol.guard(
-        stopper=ol.DivergenceEarlyStopping(warmup=epochs, verbose=False), verbose=False
-    ),
     "WeightPenalty(l1)": lambda epochs: [ol.WeightPenalty(1e-5, verbose=False)],
     "InputNoise": lambda epochs: [ol.InputNoise()],
     "Mixup": lambda epochs: [ol.Mixup()],

@@ -75,7 +75,8 @@ class Decay(GroupRegularizer):
 
     def start_epoch(self, host: Host) -> None:
         # Here, since the search waits for the device.
-        self._copies = self._find_copies(host) if self.strength else None
+        if self.strength and (self._copies is None or self._copies.is_stale):
+            self._copies = self._find_copies(host)
 
     def before_step(self, host: Host, optimizer: Optimizer) -> None:
         if not self.strength:

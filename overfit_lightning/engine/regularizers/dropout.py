@@ -11,10 +11,10 @@ from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import is_compiled
 from overfit_lightning.engine.patterns import Selection, listed
 from overfit_lightning.engine.regularizers import dropout_sites
+from overfit_lightning.engine.regularizers.dropout_layers import CpuDropout, TensorRateDropout
 from overfit_lightning.engine.regularizers.dropout_sites import (
     DropoutSite,
     RateReads,
-    TensorRateDropout,
 )
 from overfit_lightning.engine.regularizers.regularizer import Regularizer
 
@@ -50,6 +50,7 @@ class Dropout(Regularizer):
         self.own_share = 1.0
         self.records: set[str] = set()
         self._sites: dict[str, DropoutSite] = {}
+        self._plain_layers: set[str] = set()
         self._levels: list[float] = []
         self._reads: RateReads | None = None
 
@@ -71,6 +72,9 @@ class Dropout(Regularizer):
         for site in sites:
             if site.compiled and type(site.layer) is nn.Dropout:
                 self._read_rate_from_tensor(site.layer, host.device)
+            elif self._meaning == "least" and type(site.layer) is nn.Dropout:
+                self.patches.callback(setattr, site.layer, "__class__", nn.Dropout)
+                self._plain_layers.add(site.name)
         doubtful = [site for site in sites if site.may_be_a_record]
         if doubtful and not (self._compiled or any(map(is_compiled, model.modules()))):
             self._reads = self.patches.enter_context(RateReads(doubtful))
@@ -87,7 +91,7 @@ class Dropout(Regularizer):
         super().detach()
         if self._meaning == "factor":  # or a second fit would multiply the rates again
             self._put_back(list(self._sites.values()))
-        self._sites, self._reads = {}, None
+        self._sites, self._plain_layers, self._reads = {}, set(), None
 
     def claims(self) -> set[str]:
         return set(self._sites)
@@ -108,6 +112,9 @@ class Dropout(Regularizer):
                     layer.rate = rate
                     layer.rate_tensor.fill_(rate)
                 rate = min(self._rate(name, level), 1.0)
+            elif name in self._plain_layers:
+                # At its own rate it draws the very masks that it would without us.
+                layer.__class__ = nn.Dropout if rate == self.own[name] else CpuDropout
             # Past nn.Module.__setattr__, which costs more than the rest of this step.
             vars(layer)[site.attribute] = rate
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from overfit_lightning.engine.layers import is_compiled
 from overfit_lightning.engine.patches import Patches
 from overfit_lightning.engine.patterns import Selection, plain_name
+from overfit_lightning.engine.regularizers.dropout_layers import TensorRateDropout
 
 # Plain numbers that attention blocks, Hugging Face models and timm read as they run.
 _RATE_ATTRIBUTES = (
@@ -25,21 +25,6 @@ NO_DROPOUT = (
     "There is no dropout in the model to set. Add nn.Dropout layers; p=0 will do. "
     "F.dropout with a constant, scripted layers and one-layer RNNs cannot change."
 )
-
-
-class TensorRateDropout(nn.Dropout):
-    """``nn.Dropout`` that reads its rate from a tensor, so that compiled code need not change."""
-
-    rate: float
-    rate_tensor: Tensor
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training:
-            return input
-        kept = torch.rand_like(input, dtype=torch.float32) >= self.rate_tensor
-        scale = 1 / (1 - self.rate_tensor).clamp(min=1e-12)
-        output = (input * (kept * scale)).to(input.dtype)
-        return input.copy_(output) if self.inplace else output
 
 
 @dataclass(frozen=True)

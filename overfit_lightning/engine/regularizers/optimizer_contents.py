@@ -31,6 +31,8 @@ class OptimizerCopies:
     def __init__(
         self, model: nn.Module, optimizers: Iterable[Optimizer], weights: list[Tensor]
     ) -> None:
+        self._optimizers = list(optimizers)
+        self._sizes = self._sizes_now()
         by_shape = defaultdict(list)
         for weight in weights:
             if not nn.parameter.is_lazy(weight):
@@ -42,7 +44,7 @@ class OptimizerCopies:
         # A target network in another group is near its source too, and is no copy.
         taken = {_address(x) for x in (*model.parameters(), *weights)}
         self._places: dict[int, list[Place]] = defaultdict(list)
-        for container, key in (place for x in optimizers for place in _places_in(x)):
+        for container, key in (place for x in self._optimizers for place in _places_in(x)):
             tensor = container[key]
             if (address := _address(tensor)) is None or address in taken:
                 continue
@@ -53,10 +55,18 @@ class OptimizerCopies:
                 if distance < _COPY_DISTANCE:
                     self._places[id(by_shape[tensor.shape][nearest])].append((container, key))
 
+    @property
+    def is_stale(self) -> bool:
+        """An optimiser adds to its state when a weight gets its first gradient, or later."""
+        return self._sizes != self._sizes_now()
+
     def of(self, weights: list[Tensor]) -> list[Tensor]:
         places = (place for weight in weights for place in self._places.get(id(weight), ()))
         held = (x.get(key) if isinstance(x, dict) else x[key] for x, key in places)
         return [tensor for tensor in held if isinstance(tensor, Tensor)]
+
+    def _sizes_now(self) -> list[int]:
+        return [sum(1 for _ in _places_in(optimizer)) for optimizer in self._optimizers]
 
 
 def _places_in(optimizer: Optimizer) -> Iterator[Place]:
