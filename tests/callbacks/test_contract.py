@@ -359,3 +359,16 @@ def test_after_the_learning_rate_finder(name):
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_on_a_gpu(name, precision):
     fit_and_check(name, accelerator="cuda", devices=1, precision=precision, tolerance=0.05)
+
+
+def test_loading_the_callbacks_leaves_the_users_logging_set_up():
+    code = """
+import logging, lightning, overfit_lightning as ol
+loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+for logger in loggers:
+    logger.setLevel(logging.ERROR)
+before = [(x.level, x.propagate, list(x.handlers)) for x in loggers]
+ol.guard()
+assert [(x.level, x.propagate, x.handlers) for x in loggers] == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

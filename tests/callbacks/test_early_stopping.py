@@ -193,3 +193,12 @@ def test_without_restoring_the_last_weights_stay_and_no_copy_is_kept():
 def test_bad_arguments(options):
     with pytest.raises((ValueError, TypeError), match=f"`{next(iter(options))}` must be"):
         ol.DivergenceEarlyStopping(**options)
+
+
+def test_a_stop_that_waits_for_min_steps_comes_where_lightnings_does():
+    stoppers = (
+        EarlyStopping("val_loss", patience=1),
+        ol.DivergenceEarlyStopping(rule=ol.rules.Patience(1)),
+    )
+    steps = [fit(Net([1]), x, max_epochs=9, min_steps=14).global_step for x in stoppers]
+    assert steps == [14, 14]

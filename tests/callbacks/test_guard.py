@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import overfit_lightning as ol
 from tests.support.regression import ADAMW, Regressor, regression_data
@@ -124,12 +125,12 @@ class TestAveraging:
                 self.steps += (module.net[0].weight.detach().clone(),)
 
         plain, watched, module = Raw(), Raw(), Net()
-        fit(module, ol.WeightAverager(0.5), watched, max_epochs=10)
+        fit(module, ol.WeightAverager(0.3), watched, max_epochs=10)
         fit(Net(), plain, max_epochs=10)
         assert all(map(torch.equal, plain.steps, watched.steps)), "averaging changed training"
         average = plain.steps[0]
         for step, weight in enumerate(plain.steps, start=1):
-            average = average + (weight - average) / (min(0.5 * step, 0.4 + (40 - step) / 2) + 1)
+            average = average + (weight - average) / (min(0.3 * step, 0.4 + (40 - step) / 2) + 1)
             if step % 4 == 0:
                 assert torch.allclose(
                     watched.scored[step // 4 - 1]["net.0.weight"], average, atol=1e-6
@@ -162,3 +163,22 @@ class TestAveraging:
     def test_refuses_a_second_average(self):
         with pytest.raises(ValueError, match="averaging=False"):
             fit(Net(), *ol.guard(), stock.EMAWeightAveraging())
+
+
+def test_as_one_callback_it_does_the_same():
+    callbacks, one, modules = ol.guard("val_acc"), ol.Guard("val_acc"), (Resumable(), Resumable())
+    fit(modules[0], *callbacks, max_epochs=8)
+    fit(modules[1], one, max_epochs=8)
+    assert same_weights(*modules)
+    assert one.regularizer.moves == callbacks[1].moves
+    assert (one.best_score, one.best_epoch) == (callbacks[3].best_score, callbacks[3].best_epoch)
+    assert ol.Guard(stopper=False).stopper is None
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_list_and_the_one_callback_resume_each_other(order):
+    first, second = [ol.guard, lambda: [ol.Guard()]][::order]
+    whole, resumed = Resumable(), Resumable()
+    fit(whole, *first(), ModelCheckpoint("saved", "{epoch}", save_top_k=-1), max_epochs=8)
+    fit(resumed, *second(), max_epochs=8, ckpt_path="saved/epoch=4.ckpt")
+    assert same_weights(resumed, whole)

@@ -104,9 +104,11 @@ class Keyboard:
         signal.signal(signal.SIGINT, self.handler)
 
     def trace(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith(self.package):
+        path = frame.f_code.co_filename
+        # Those two run more lines than all the rest, and never without snapshot.py around them.
+        if not path.startswith(self.package) or path.endswith(("kinds.py", "restorers.py")):
             return None
-        place = (Path(frame.f_code.co_filename).stem, frame.f_code.co_name, frame.f_lineno)
+        place = (path, frame.f_code.co_name, frame.f_lineno)
         if event == "line" and self.stopper.history.epochs:
             self.seen[place] = True
             if place == self.place:

@@ -98,7 +98,7 @@ def test_a_checkpoint_of_format_1():
     [
         ({"hyper_parameters": argparse.Namespace()}, "argparse.Namespace.*could run code"),
         ({"callbacks": {}}, "no state of GapMonitor"),
-        ({"callbacks": {"GapMonitor": {"format_version": 2, "histories": {}}}}, "format 2"),
+        ({"callbacks": {"GapMonitor": {"format_version": 3, "histories": {}}}}, "format 3"),
         ({"callbacks": {"GapMonitor": {"format_version": 1, "histories": 3}}}, "damaged"),
     ],
 )

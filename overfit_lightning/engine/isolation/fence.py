@@ -26,14 +26,11 @@ _EVENTS = {
         ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"), "starts a process"
     ),
     **dict.fromkeys(("socket.connect", "socket.sendto", "http.client.send"), "uses the network"),
-    **dict.fromkeys(
-        ("_thread.start_new_thread", "_thread.start_joinable_thread"), "starts a thread"
-    ),
 }
-# Imports and compilers keep caches, which hold no data.
+# Imports and compilers keep caches, and progress bars a thread, which hold no data.
 _CACHING = (
     *("importlib", "_frozen_importlib", "torch._dynamo.convert_frame", "torch._inductor"),
-    *("triton", "numba", "matplotlib.font_manager"),
+    *("triton", "numba", "tqdm._monitor", "matplotlib.font_manager"),
 )
 _THREAD_IO = Path("/proc/thread-self/io")
 
@@ -96,6 +93,15 @@ def silenced() -> Iterator[None]:
             return open_archive(target)
 
         patches.replace(torch.serialization, "_open_zipfile_writer", open_unless_fenced)
+        # Python 3.11 has no audit event for this.
+        start = threading.Thread.start
+
+        def start_unless_fenced(thread: threading.Thread) -> None:
+            if is_up() and not _is_for_a_cache():
+                block("it starts a thread")
+            start(thread)
+
+        patches.replace(threading.Thread, "start", start_unless_fenced)
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             figures = pyplot._pylab_helpers.Gcf
             patches.replace(figures, "figs", type(figures.figs)())
@@ -145,10 +151,14 @@ def _is_harmless(event: str, arguments: tuple[Any, ...]) -> bool:
         return True
     if event == "os.mkdir" and os.path.isdir(arguments[0]):
         return True
-    frame: FrameType | None = sys._getframe(2)
+    return _is_for_a_cache()
+
+
+def _is_for_a_cache() -> bool:
+    frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        if module.startswith("overfit_lightning.engine"):
+        if module.startswith("overfit_lightning.engine") and module != __name__:
             break
         if module.startswith(_CACHING):
             _state.cached_files += 1

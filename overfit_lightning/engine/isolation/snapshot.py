@@ -73,6 +73,7 @@ class Snapshot:
         if not is_data:
             self._walk_variables()
             self._walk_bulk()
+            self._walk_other_modules()
         self._seen, self._bulk, self._namespaces = {}, [], {}
 
     @contextmanager
@@ -125,8 +126,6 @@ class Snapshot:
                 self._note(item)
 
     def _walk_variables(self) -> None:
-        modules = filter(None, map(sys.modules.get, kinds.users_modules()))
-        self._namespaces |= {id(vars(module)): vars(module) for module in modules}
         while waiting := [x for key, x in self._namespaces.items() if key not in self._seen]:
             for namespace in waiting:
                 self._seen[id(namespace)] = namespace
@@ -144,6 +143,15 @@ class Snapshot:
                 self._todo = []
                 self._note(item)
                 self._walk(self._todo, among_data=True)
+
+    def _walk_other_modules(self) -> None:
+        """Only an import inside a function leads to these, so their bulk gets no closer look."""
+        modules = filter(None, map(sys.modules.get, kinds.users_modules()))
+        self._namespaces |= {id(vars(module)): vars(module) for module in modules}
+        self._bulk, self._within = [], None
+        self._walk_variables()
+        for item in self._bulk:
+            self._note_surface(item)
 
     def _is_bulk(self, item: Any, among_data: bool) -> bool:
         cls: Any = type(item)
@@ -232,9 +240,13 @@ class Snapshot:
                 self._todo.append(wrapped)
         elif isinstance(code, type):
             if (namespace := kinds.globals_of(code)) is not None and self._is_users(namespace):
+                self._namespaces[id(namespace)] = namespace
                 self._note_variables(code)
                 self._todo += code.__bases__
-        elif not isinstance(code, types.ModuleType):
+        elif isinstance(code, types.ModuleType):
+            if type(code) is types.ModuleType and kinds.is_users(vars(code)):
+                self._namespaces[id(vars(code))] = vars(code)
+        else:
             held = (getattr(code, name, None) for name in ("__self__", "__func__"))
             self._follow(enumerate(held), None)
 
@@ -264,7 +276,7 @@ class Snapshot:
             if kind is Kind.INERT:
                 continue
             if kind is Kind.CODE:
-                if self._is_data or self._within is not None:
+                if self._is_data or self._within is not None or self._holds_nothing(child):
                     continue
                 kind = kinds.kind_of_code(child)
             if kind not in (Kind.LOGGER, Kind.IRREVERSIBLE):
@@ -272,6 +284,14 @@ class Snapshot:
             elif assign is not None and not self._is_data and self._within is None:
                 stand_in = (Muted if kind is Kind.LOGGER else Tripwire)(child)
                 self._stand_ins.append((partial(assign, key), stand_in))
+
+    def _holds_nothing(self, code: Any) -> bool:
+        """Most of the user's functions, which are most of what there is to walk."""
+        return (
+            type(code) is types.FunctionType
+            and id(code.__globals__) in self._namespaces
+            and not (code.__closure__ or code.__defaults__ or code.__kwdefaults__ or vars(code))
+        )
 
     def _add(self, restorer: restorers.Restorer) -> None:
         self._restorers.append((restorer, self._within))

@@ -98,16 +98,18 @@ def sample_of_fit(
         limit = max(steps.validation_batches[loader_index], _MIN_BATCH_LIMIT)
         rows = int(min(math.ceil(wanted / size), limit)) * size * ranks
     chosen = random.Random(0).sample(range(len(keys)), min(rows, len(keys)))
-    own = [keys[at] for at in chosen[host.rank :: ranks]]
-    groups = [own[start : start + size] for start in range(0, len(own), size)]
-    if (train.drop_last or like_training) and len(groups) > 1 and len(groups[-1]) < size:
-        groups.pop()
+    own = chosen[host.rank :: ranks]
+    places = [own[start : start + size] for start in range(0, len(own), size)]
+    if (train.drop_last or like_training) and len(places) > 1 and len(places[-1]) < size:
+        places.pop()
     elif steps.has_validation_end and not like_training:
         # A plain mean of the batches would overweigh a short one.
-        groups = [own[start :: len(groups)] for start in range(len(groups))]
+        places = [own[start :: len(places)] for start in range(len(places))]
+    # In order, since a step that gets all the rows at once may pick its own by position.
+    groups = [[keys[at] for at in sorted(group)] for group in places]
 
     if train.batch_sampler is None:
-        items = groups if in_lists else own
+        items = groups if in_lists else [keys[at] for at in own]
         loader = DataLoader(train.dataset, None, sampler=items, collate_fn=train.collate_fn)
         return TrainSample(loader)
     # Training's collate function may mix or mask rows, so validation's goes first.
