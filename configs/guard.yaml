@@ -1,4 +1,4 @@
-# The callbacks of ol.guard():  python examples/lightning_cli.py fit --config configs/guard.yaml
+# ol.guard() as one callback:  python examples/lightning_cli.py fit --config configs/guard.yaml
 seed_everything: 0
 model:
   class_path: overfit_lightning.demo.MLP
@@ -7,7 +7,6 @@ data:
 trainer:
   max_epochs: 100
   callbacks:
-    - class_path: overfit_lightning.GapMonitor
-    - class_path: overfit_lightning.AutoRegularizer
-    - class_path: overfit_lightning.WeightAverager
-    - class_path: overfit_lightning.DivergenceEarlyStopping
+    - class_path: overfit_lightning.Guard
+      init_args:
+        monitor: val_loss
