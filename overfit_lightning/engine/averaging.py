@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
@@ -15,11 +15,12 @@ from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.layers import tensors_of
 from overfit_lightning.engine.part import Part
 from overfit_lightning.engine.patterns import listed
-from overfit_lightning.engine.weights import shards
+from overfit_lightning.engine.weights import shards, sparsity
 from overfit_lightning.engine.weights.average import MovingAverage, Tensors
 from overfit_lightning.engine.weights.best import has_modes
 from overfit_lightning.engine.weights.folding import Folding
 from overfit_lightning.engine.weights.norm_statistics import NormStatistics
+from overfit_lightning.engine.weights.samples import same_values, sample_of
 from overfit_lightning.engine.weights.shards import Weights
 
 _UPDATES_PER_WINDOW, _MAX_STRIDE = 8, 16
@@ -48,6 +49,20 @@ class _Run:
         moving = [name for name, x in tensors.items() if x.requires_grad]
         moving += [f"{name}.running_{kind}" for name in self.norms for kind in ("mean", "var")]
         self.average.follow({name: tensors[name] for name in moving if name in tensors})
+
+    def samples_of_the_rest(self) -> Tensors:
+        """A teacher's weights, say, or a quantiser's ranges. They must not follow the average."""
+        known = set(map(id, (*self.average.live.values(), *self.folding.tensors)))
+        # Buffers of the module itself are mostly its records, and DDP shares those of norms.
+        known.update(map(id, self._model.buffers(recurse=False)))
+        norms = (layer for layer in self._model.modules() if isinstance(layer, _NormBase))
+        known.update(id(buffer) for layer in norms for buffer in layer.buffers())
+        saved = self._model.state_dict(keep_vars=True).keys()
+        return {
+            name: sample_of(x)
+            for name, x in tensors_of(self._model).items()
+            if id(x) not in known and name in saved and x.is_floating_point()
+        }
 
 
 class Averaging(Part):
@@ -117,13 +132,29 @@ class Averaging(Part):
         def take_back() -> None:
             edited.extend(run.average.carry_over_edits())
             run.average.swap_out()
+            sparsity.apply_masks(self.host.model)
 
-        run.norms_are_fresh = False
+        run.norms_are_fresh, before = False, run.samples_of_the_rest()
         with run.folding.borrowed(partial(self._swap_in, run), take_back):
             yield
+        after = run.samples_of_the_rest()
+        edited += [name for name, x in before.items() if not same_values(x, after.get(name, x))]
         run.norms = None  # layers may be frozen or thawed before the next check
         if anywhere := next(filter(None, ranks.gather(self.host, edited)), None):
             self.give_up(f"validation leaves {listed(anywhere)} changed for training to use")
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """For code that saves a checkpoint from what it finds in the model."""
+        if not self.is_active or (run := self._run) is None:
+            yield
+            return
+        with uninterrupted(), run.folding.unfolded(exactly=True):
+            run.average.swap_in()
+            try:
+                yield
+            finally:
+                run.average.swap_out()
 
     def hand_over(self) -> None:
         """Put the average in the model for good."""
@@ -161,10 +192,8 @@ class Averaging(Part):
         average = run.average
         if any(map(shards.is_sharded, average.live.values())):
             # Only the strategy knows the form in which it saves them.
-            average.swap_in()
-            state = copy.deepcopy(get_state())
-            average.swap_out()
-            return state
+            with self.lent():
+                return copy.deepcopy(get_state())
         state = get_state()
         averages = {id(tensor): average.values[name] for name, tensor in average.live.items()}
         # By identity, since tied weights appear under several names.

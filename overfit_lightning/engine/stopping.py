@@ -161,15 +161,18 @@ class Stopping(WatchingPart):
     def verify(self) -> None:
         """Check that the restored model predicts what it did. Call it on every rank."""
         assert self.best is not None
+        history, best = self.history, self.history.best_value
+        # After a Ctrl-C nobody wants to wait for a validation.
+        score = None if best is None or self.host.interrupted else (history.name, best)
         try:
-            put_back = self.best.reproduce()
+            put_back = self.best.reproduce(score)
         except NotIsolatedError as error:
             self.say(f"the restored weights were not checked, because {error}.")
             return
         if put_back is None:
             self.warn(
                 f"the restored model does not predict what it did in {self._place()}, so it may "
-                "not give that score. Its outputs depend on something outside its state_dict(). "
+                "not give that score. It depends on something outside its state_dict(). "
                 "Keep that in a buffer, or in get_extra_state()."
             )
         elif put_back:

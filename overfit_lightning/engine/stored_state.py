@@ -47,7 +47,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     groups = {name: x for name, x in state["bases"].items() if name.startswith("optimiser ")}
     adaptive = state["adaptive"]
     controller = {name: x for name, x in adaptive["controller"].items() if name != "own_decay"}
-    decay = {"peaks": adaptive["peaks"], "pending": {}, "put_back": groups}
+    decay = {"peaks": adaptive["peaks"], "pending": {}, "put_back": groups, "copy_keys": []}
     return {
         "bases": {name: x for name, x in state["bases"].items() if name not in groups},
         "adaptive": adaptive | {"controller": controller, "decay": decay, "audit": None},

@@ -10,19 +10,27 @@ from lightning.pytorch import Trainer
 from overfit_lightning.engine.isolation import fence
 from overfit_lightning.engine.patches import Patches
 
+Context = Callable[[], AbstractContextManager[None]]
 
-def around_validation(
-    patches: Patches, trainer: Trainer, context: Callable[[], AbstractContextManager[None]]
-) -> None:
+
+def around_validation(patches: Patches, trainer: Trainer, context: Context) -> None:
     """The first hook comes after ``eval()``, and other hooks swap or save weights too."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    run = loop.run
+    _enclose(patches, trainer.fit_loop.epoch_loop.val_loop, "run", context)
 
-    def run_within() -> Any:
+
+def around_saving(patches: Patches, trainer: Trainer, context: Context) -> None:
+    """The file is written after the last hook."""
+    _enclose(patches, trainer, "save_checkpoint", context)
+
+
+def _enclose(patches: Patches, owner: Any, name: str, context: Context) -> None:
+    method = getattr(owner, name)
+
+    def enclosed(*arguments: Any, **options: Any) -> Any:
         with context():
-            return run()
+            return method(*arguments, **options)
 
-    patches.replace(loop, "run", run_within)
+    patches.replace(owner, name, enclosed)
 
 
 def edit_training_batches(patches: Patches, trainer: Trainer, edit: Callable[[Any], Any]) -> None:

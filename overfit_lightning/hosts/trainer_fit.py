@@ -42,6 +42,8 @@ class TrainerFit:
             patches.edit_training_batches(self.patches, trainer, engine.regularizers.edited)
         if engine.averaging:
             patches.around_validation(self.patches, trainer, engine.averaged)
+            if self.host.has_own_saving():
+                patches.around_saving(self.patches, trainer, engine.averaging.lent)
         if engine.averaging or engine.restoring:
             patches.choose_saved_weights(self.patches, trainer, engine.weights_to_save)
         best_checkpoint.protect_earlier(trainer)

@@ -19,7 +19,7 @@ from overfit_lightning.hosts.namespaces import Callback, is_lightnings, override
 from overfit_lightning.hosts.output import TrainerOutput
 from overfit_lightning.hosts.steps import TrainerSteps, flat_sharding_of
 
-_NEVER_SWAP = ("ProgressBar", "Checkpoint", "EarlyStopping")
+_LEAVE_WEIGHTS_ALONE = ("ProgressBar", "Checkpoint", "EarlyStopping")
 
 
 class TrainerHost:
@@ -88,13 +88,15 @@ class TrainerHost:
 
     def may_swap_after_scoring(self) -> bool:
         hooks = ("on_validation_epoch_end", "on_validation_end")
-        others = [
-            other
-            for other in internals.callbacks_of(self._trainer)
-            if not (isinstance(other, Callback) or is_lightnings(other, *_NEVER_SWAP))
-        ]
+        others = self._other_callbacks()
         return overrides(self.model, hooks[0]) or any(
             overrides(x, h) for x in others for h in hooks
+        )
+
+    def has_own_saving(self) -> bool:
+        """Whether the user's code has a say in what a checkpoint holds."""
+        return any(
+            overrides(x, "on_save_checkpoint") for x in (self.model, *self._other_callbacks())
         )
 
     def advice_on_logging(self) -> str:
@@ -106,6 +108,13 @@ class TrainerHost:
 
     def modes(self) -> Mapping[str, Mode | None]:
         return logged_modes(self._trainer)
+
+    def _other_callbacks(self) -> list[Any]:
+        return [
+            other
+            for other in internals.callbacks_of(self._trainer)
+            if not (isinstance(other, Callback) or is_lightnings(other, *_LEAVE_WEIGHTS_ALONE))
+        ]
 
     def _batches_per_check(self) -> float:
         trainer = self._trainer

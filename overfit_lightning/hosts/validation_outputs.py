@@ -96,7 +96,7 @@ class ValidationOutputs:
 
         self.loader(trainer)
         try:
-            ExtraPass(host).score_validation(validation_step)
+            ExtraPass(host).score_validation(step=validation_step)
         finally:
             self.stop_listening()
 

@@ -26,6 +26,7 @@ MODELS = [
     *(foreign.lazy_layers, foreign.built_in_setup, foreign.monai_segmentation),
     *(foreign.stream, foreign.streamed_validation, foreign.compiled),
 ]
+FALLS_BACK = {foreign.stream: "stream", foreign.demo_lstm: "order"}
 OPTIONS = {"max_epochs": 4, "limit_train_batches": 4, "limit_val_batches": 2}
 
 
@@ -33,8 +34,8 @@ def guarded_fit(build, *callbacks, ckpt_path=None, **options):
     torch.manual_seed(0)
     module, data = build()
     trainer = make_trainer(*callbacks, **OPTIONS | options)
-    falls_back = build is foreign.stream and ckpt_path is None
-    with pytest.warns(ol.OverfitWarning, match="stream") if falls_back else nullcontext():
+    cause = callbacks and ckpt_path is None and FALLS_BACK.get(build)
+    with pytest.warns(ol.OverfitWarning, match=cause) if cause else nullcontext():
         trainer.fit(module, **data, ckpt_path=ckpt_path)
     return trainer, module
 
@@ -44,7 +45,7 @@ def test_guard_measures_steers_restores_and_resumes(build):
     witness = Witness()
     monitor, regularizer, _, stopper = callbacks = ol.guard()
     trainer, module = guarded_fit(build, *callbacks, witness, num_sanity_val_steps=0)
-    assert monitor.history.train_source == ("running" if build is foreign.stream else "clean")
+    assert monitor.history.train_source == ("running" if build in FALLS_BACK else "clean")
     assert torch.tensor(monitor.history.gap).isfinite().tolist() == [True] * 4
     assert len(regularizer.moves) == 4
     assert not same_weights(witness.scored[0], witness.scored[-1])

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,16 +19,19 @@ from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.isolation import fence
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
+from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.engine.measure.agreement import on_all_ranks
 from overfit_lightning.engine.measure.calls import After, Before, floating_tensors, outermost_calls
 from overfit_lightning.engine.measure.extra_pass import Batch, ExtraPass, Scores, Step
-from overfit_lightning.engine.measure.train_sample import copied
+from overfit_lightning.engine.measure.train_sample import copied, twin_of_validation
 from overfit_lightning.engine.weights import shards
 from overfit_lightning.engine.weights.samples import same_values, sample_of
 
 _FEW_BATCHES = 4
 # Gradients of two losses on the same rows and labels are nearly parallel, and else orthogonal.
 _LEAST_COSINE = 0.25
-_RETURNED = ""
+# Stands among the logged names for the loss that the step returns.
+RETURNED = ""
 
 
 @dataclass
@@ -81,9 +84,8 @@ class Auditor:
             audit.with_end = bool(scored.scores.at_end)
             self._compare_with_training(audit, scored)
             if not (audit.is_confirmed or audit.picks_own_rows) and rehearsal is not None:
-                first = self._trial(self._sample(1), steps.validation_step, with_end)
-                audit.picks_own_rows = self._is_repeat(first, rehearsal)
-            if audit.with_end or not (audit.is_confirmed or audit.picks_own_rows):
+                audit.picks_own_rows = self._repeats(rehearsal, loader, with_end)
+            if not audit.picks_own_rows:
                 self._vary_the_batches(audit, scored.scores)
         return audit
 
@@ -126,6 +128,20 @@ class Auditor:
                 audit.is_confirmed = max(x or 0.0 for x in cosines) >= _LEAST_COSINE
                 audit.picks_own_rows = not audit.is_confirmed
 
+    def _repeats(self, rehearsal: _Trial, loader: int, with_end: bool) -> bool:
+        """Whether the step ignores its batch, or picks from data that both loaders serve."""
+        host = self._host
+        batches = self._sample(1)
+        with suppress(NotIsolatedError), private_randomness(host.device):
+            twin = on_all_ranks(host, "", partial(twin_of_validation, host, loader))
+            batches.append(Batch(twin, loader, seed=0))
+        for batch in batches:
+            with suppress(NotIsolatedError):
+                trial = self._trial([batch], host.steps.validation_step, with_end)
+                if self._is_repeat(trial, rehearsal):
+                    return True
+        return False
+
     def _is_repeat(self, on_training: _Trial, on_validation: _Trial) -> bool:
         """Whether the step did the very same with training rows as with validation rows."""
         one, other = _values_of(on_training.scores), _values_of(on_validation.scores)
@@ -135,13 +151,13 @@ class Auditor:
     def _vary_the_batches(self, audit: Audit, usual: Scores) -> None:
         def score(batches: list[Batch]) -> dict[str, float]:
             step = self._host.steps.validation_step
-            return self._extra.score(batches, step, with_end=audit.with_end).logged
+            return _values_of(self._trial(batches, step, audit.with_end).scores)
 
         with suppress(NotIsolatedError):
             backwards = score(self._sample(_FEW_BATCHES)[::-1])
             audit.unusable = [
                 name
-                for name, value in usual.logged.items()
+                for name, value in _values_of(usual).items()
                 if math.isfinite(value) and not _is_close(value, backwards.get(name), 1e-3)
             ]
         if not usual.at_end:
@@ -206,7 +222,7 @@ class Auditor:
 
 
 def _values_of(scores: Scores) -> dict[str, float]:
-    return scores.logged | ({} if scores.returned is None else {_RETURNED: scores.returned})
+    return scores.logged | ({} if scores.returned is None else {RETURNED: scores.returned})
 
 
 def _loss_of(scores: Scores) -> float | None:

@@ -1,7 +1,8 @@
 """Scores a fixed sample of training data with the weights that are being validated."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,7 +13,7 @@ from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.measure.agreement import on_all_ranks
-from overfit_lightning.engine.measure.audit import Audit, Auditor
+from overfit_lightning.engine.measure.audit import RETURNED, Audit, Auditor
 from overfit_lightning.engine.measure.extra_pass import Batch, ExtraPass, Scores
 from overfit_lightning.engine.measure.train_sample import TrainSample, sample_of_fit
 from overfit_lightning.engine.measure.watch import Reading
@@ -21,7 +22,7 @@ OWN_ROWS = "validation_step picks its own rows or labels, whatever batch it is g
 
 
 class SampleSource:
-    """Draws the sample, and again whenever the fit gets a new loader. Call it on every rank."""
+    """Draws the sample, and again whenever the training data changes. Call it on every rank."""
 
     def __init__(
         self,
@@ -32,7 +33,7 @@ class SampleSource:
     ) -> None:
         self._host, self._loader = host, loader
         self._rows, self._like_training = rows, like_training
-        self._drawn_for: tuple[Any, int] | None = None
+        self._drawn_for: tuple[int, int, int] | None = None
 
     @property
     def is_drawn(self) -> bool:
@@ -41,7 +42,8 @@ class SampleSource:
     def draw(self, loader_index: int) -> None:
         host = self._host
         source = host.steps.train_loader if self._loader is None else self._loader
-        if self._drawn_for and self._drawn_for[0] is source and self._drawn_for[1] == loader_index:
+        drawn_for = (id(source), loader_index, _rows_of(source))
+        if drawn_for == self._drawn_for and not self._is_outdated():
             return
 
         def load() -> TrainSample:
@@ -53,7 +55,7 @@ class SampleSource:
             self._sample = on_all_ranks(host, "the training sample could not be loaded", load)
         # A step may talk to the other ranks, so all take the same number.
         self._length = min(ranks.gather(host, self._sample.length))
-        self._drawn_for = (source, loader_index)
+        self._drawn_for, self._source = drawn_for, source  # held, so that its id stays its own
 
     def __iter__(self) -> Iterator[Batch]:
         assert self._drawn_for is not None
@@ -64,6 +66,20 @@ class SampleSource:
         """Each with a seed of its own, so that it draws the same numbers in any order."""
         with private_randomness(self._host.device):
             return [batch._replace(seed=at) for at, batch in enumerate(islice(self, count))]
+
+    def _is_outdated(self) -> bool:
+        if self._loader is not None:
+            return False
+        is_outdated = True
+        with private_randomness(self._host.device), suppress(Exception):
+            is_outdated = self._sample.is_outdated()
+        return any(ranks.gather(self._host, is_outdated))
+
+
+def _rows_of(loader: Any) -> int:
+    with suppress(AttributeError, TypeError):
+        return len(loader.dataset)
+    return 0
 
 
 @dataclass(frozen=True)
@@ -92,12 +108,17 @@ class CleanScores:
         losses = [reading.choice.returned_key or ""]
         if audit.picks_own_rows:
             losses += filter(names.is_whole_loss, reading.values)
-        for key in losses if scores.returned is not None else ():
+        for key in losses if scores.returned is not None and RETURNED not in audit.unusable else ():
             is_usable = key in reading.values and self.is_of(key) and key not in audit.unusable
             # A module's own mean of what it returns seldom weighs the batches by their rows.
             is_own_mean = key in scores.at_end and key not in audit.summed
             if is_usable and (key not in values or is_own_mean):
                 values[key] = scores.returned or 0.0
+        is_in_doubt = reading.choice.is_loss and not (audit.is_confirmed or audit.picks_own_rows)
+        repeats = (math.isclose(x, reading.values[key], rel_tol=1e-6) for key, x in values.items())
+        if is_in_doubt and values.get(reading.choice.key) and all(repeats):
+            audit.picks_own_rows = True  # no two sets of rows have the very same loss
+            return {}
         return values
 
 
@@ -166,7 +187,7 @@ class CleanPass:
         assert self.audit is not None
         if self.audit.picks_own_rows:
             return f"{OWN_ROWS}, and training_step logs nothing like {key}"
-        if names.split_loader(key)[0] in self.audit.unusable:
+        if {names.split_loader(key)[0], RETURNED}.intersection(self.audit.unusable):
             return (
                 f"{key} depends on the order or number of the batches, and not on their rows alone"
             )

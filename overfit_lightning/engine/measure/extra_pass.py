@@ -103,13 +103,14 @@ class ExtraPass:
                 metric.reset()
             yield
 
-    def score(self, batches: Iterable[Batch], step: Step, *, with_end: bool = False) -> Scores:
-        """One whole pass. If the code after the last batch fails, the steps' scores stand."""
-        with self.isolated():
-            return self.run_steps(batches, step, with_end=with_end)
-
-    def score_validation(self, step: Step | None = None) -> Scores:
-        """Validate as the loop would now, with the same random numbers, and unseen by it."""
+    def score_validation(
+        self,
+        *,
+        step: Step | None = None,
+        seed: int | None = None,
+        change: Callable[[], None] = lambda: None,
+    ) -> Scores:
+        """Validate as the loop would now, unseen by it. ``change`` is undone with the pass."""
         steps = self._host.steps
 
         def batches() -> Iterator[Batch]:
@@ -119,7 +120,8 @@ class ExtraPass:
                     for data in islice(read, int(limit) if limit < float("inf") else None):
                         yield Batch(data, index)
 
-        with self.isolated(seed=None):
+        with self.isolated(seed):
+            change()
             self.run_fenced("validation could not start", steps.start_validation)
             by_loader = len(steps.validation_loaders) > 1
             step, with_end = step or steps.validation_step, steps.has_validation_end
@@ -133,7 +135,7 @@ class ExtraPass:
         with_end: bool = False,
         by_loader: bool = False,
     ) -> Scores:
-        """Call it within ``isolated``."""
+        """Call it within ``isolated``. If the code after the last batch fails, the rest stands."""
         failure = f"{step.__name__} could not be run an extra time"
         on_all_ranks(
             self._host, failure, partial(self._step_through, batches, step, with_end, by_loader)

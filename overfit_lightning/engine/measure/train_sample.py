@@ -5,7 +5,7 @@ import math
 import random
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any
@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.utils import data
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from overfit_lightning.engine.host import Host, Steps
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.isolation.snapshot import Snapshot
+from overfit_lightning.engine.weights.samples import is_dense, same_values
 
 MIN_ROWS, MAX_ROWS = 512, 4096
 _SHARE_OF_TRAINING = 0.02
@@ -51,6 +53,14 @@ class TrainSample:
     def __iter__(self) -> Iterator[Any]:
         # Steps may edit a batch in place.
         return read_aside(self._loader) if self._kept is None else map(copied, self._kept)
+
+    def is_outdated(self) -> bool:
+        """Whether the first batch now reads otherwise, as after relabelling or resizing."""
+        if self._kept is None:
+            return False
+        with closing(read_aside(self._loader)) as batches:
+            now, then = _tensors_in(next(batches)), _tensors_in(self._kept[0])
+        return len(now) != len(then) or not all(map(same_values, now, then))
 
 
 def read_aside(loader: Iterable[Any]) -> Generator[Any, None, None]:
@@ -119,6 +129,22 @@ def sample_of_fit(
                 DataLoader(train.dataset, batch_sampler=groups, collate_fn=val.collate_fn)
             )
     return TrainSample(DataLoader(train.dataset, batch_sampler=groups, collate_fn=train.collate_fn))
+
+
+def twin_of_validation(host: Host, loader_index: int) -> Any:
+    """The training rows at the places of validation's first batch, collated as that is."""
+    train = _plain_loader(host.steps.train_loader)
+    val = _plain_loader(host.steps.validation_loaders[loader_index])
+    with Snapshot([val.sampler, val.batch_sampler], is_data=True).restoring():
+        first = next(iter(val.batch_sampler or val.sampler))
+    places: dict[str, Any] = {"batch_sampler": [first]}
+    if val.batch_sampler is None:
+        places = {"batch_size": None, "sampler": [first]}
+    return next(iter(TrainSample(DataLoader(train.dataset, collate_fn=val.collate_fn, **places))))
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(batch) if isinstance(x, Tensor) and is_dense(x)]
 
 
 def _plain_loader(loader: Any) -> DataLoader[Any]:

@@ -33,6 +33,7 @@ class Decay(GroupRegularizer):
         self._put_back: dict[str, float] = {}
         self._weights: dict[str, list[Tensor]] = {}
         self._copies: OptimizerCopies | None = None
+        self._copy_keys: set[str] = set()
         self._steps: dict[str, _Step] = {}
 
     @property
@@ -75,7 +76,7 @@ class Decay(GroupRegularizer):
 
     def start_epoch(self, host: Host) -> None:
         # Here, since the search waits for the device.
-        if self.strength and (self._copies is None or self._copies.is_stale):
+        if self._copies and self._copies.is_stale:
             self._copies = self._find_copies(host)
 
     def before_step(self, host: Host, optimizer: Optimizer) -> None:
@@ -91,6 +92,8 @@ class Decay(GroupRegularizer):
                 self._steps[name] = _Step(self._share(name), weights, scale)
 
     def after_batch(self, host: Host) -> None:
+        # After the first step, while any copy is still close to its weight.
+        copies = self._copies = self._copies or self._find_copies(host)
         if self.strength and not host.global_step and not host.steps.has_pure_training_step:
             # The user's code steps its optimisers where the loop cannot see it.
             for name in self._groups:
@@ -105,17 +108,25 @@ class Decay(GroupRegularizer):
                 self._skipped[name] = self._skipped.get(name, 0) + step.share * step.was_skipped
             rounding = torch.finfo(step.weights[0].dtype).eps
             if self._pending[name] >= max(_LEAST_SHARE, _LEAST_ROUNDINGS * rounding):
-                self._shrink(host, name, step.weights)
+                self._shrink(name, [*step.weights, *copies.of(step.weights)])
         self._steps.clear()
 
     def state_dict(self) -> dict[str, Any]:
         skipped = self._skipped
         pending = {name: x - float(skipped.get(name, 0)) for name, x in self._pending.items()}
-        return {"peaks": dict(self._peaks), "pending": pending, "put_back": dict(self._put_back)}
+        return {
+            "peaks": dict(self._peaks),
+            "pending": pending,
+            "put_back": dict(self._put_back),
+            "copy_keys": sorted(self._copy_keys),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._peaks, self._put_back = dict(state["peaks"]), dict(state["put_back"])
-        self._pending = defaultdict(float, state["pending"])
+        self._pending, self._copy_keys = (
+            defaultdict(float, state["pending"]),
+            set(state["copy_keys"]),
+        )
 
     def _coefficient(self, name: str) -> float:
         peak = self._peaks.get(name) or 1.0
@@ -130,17 +141,15 @@ class Decay(GroupRegularizer):
         return self._coefficient(name) * (peak if is_on_device else min(float(rate), peak))
 
     @torch.no_grad()
-    def _shrink(self, host: Host, name: str, weights: list[Tensor]) -> None:
-        self._copies = self._copies or self._find_copies(host)
-        copies = self._copies.of(weights)
+    def _shrink(self, name: str, tensors: list[Tensor]) -> None:
         factor: Any = 1 - self._pending.pop(name) + self._skipped.pop(name, 0)
-        for tensor in map(shards.local, (*weights, *copies)):
+        for tensor in map(shards.local, tensors):
             tensor.mul_(factor)
 
     def _find_copies(self, host: Host) -> OptimizerCopies:
         optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()
         decayed = [x for group in self._groups for x in self._weights[group]]
-        return OptimizerCopies(host.model, optimizers, decayed)
+        return OptimizerCopies(host.model, optimizers, decayed, self._copy_keys)
 
 
 class _Step:

@@ -26,34 +26,55 @@ class OptimizerCopies:
     """Master weights and the like, from which an optimiser would write the old size back.
 
     They are known by place, since a step may put a new tensor there.
+
+    Args:
+        keys: Those under which a weight's own state holds a copy. It adds the ones that it finds.
+            Such a copy may drift far from its weight, so they are kept for the whole run.
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: Iterable[Optimizer], weights: list[Tensor]
+        self,
+        model: nn.Module,
+        optimizers: Iterable[Optimizer],
+        weights: list[Tensor],
+        keys: set[str],
     ) -> None:
         self._optimizers = list(optimizers)
         self._sizes = self._sizes_now()
-        by_shape = defaultdict(list)
-        for weight in weights:
-            if not nn.parameter.is_lazy(weight):
-                by_shape[weight.shape].append(weight)
-        samples = {
-            shape: torch.stack([sample_of(x, _COPY_SAMPLE).float() for x in alike])
-            for shape, alike in by_shape.items()
+        self._places: dict[int, list[Place]] = defaultdict(list)
+        self._samples = {
+            id(x): sample_of(x, _COPY_SAMPLE).float() for x in weights if _address(x) is not None
+        }
+        held = (x for optimizer in self._optimizers for x in held_by(optimizer))
+        states = (x.state for x in held if isinstance(x, Optimizer) and hasattr(x, "state"))
+        owners = {
+            id(own): x for state in states for x, own in state.items() if isinstance(x, Tensor)
         }
         # A target network in another group is near its source too, and is no copy.
         taken = {_address(x) for x in (*model.parameters(), *weights)}
-        self._places: dict[int, list[Place]] = defaultdict(list)
+        by_key: dict[str, list[tuple[Tensor, Any]]] = defaultdict(list)
         for container, key in (place for x in self._optimizers for place in _places_in(x)):
-            tensor = container[key]
+            tensor, owner = container[key], owners.get(id(container))
             if (address := _address(tensor)) is None or address in taken:
                 continue
             taken.add(address)
-            if (stacked := samples.get(tensor.shape)) is not None and stacked.numel():
-                apart = (stacked - sample_of(tensor, _COPY_SAMPLE)).norm(dim=1)
-                distance, nearest = (apart / stacked.norm(dim=1)).nan_to_num(torch.inf).min(0)
-                if distance < _COPY_DISTANCE:
-                    self._places[id(by_shape[tensor.shape][nearest])].append((container, key))
+            if owner is not None and id(owner) in self._samples and owner.shape == tensor.shape:
+                by_key[str(key)].append((owner, (container, key)))
+            elif alike := [
+                x for x in weights if id(x) in self._samples and x.shape == tensor.shape
+            ]:
+                sample = sample_of(tensor, _COPY_SAMPLE)
+                distances = [_distance([sample], [self._samples[id(x)]]) for x in alike]
+                if min(distances) < _COPY_DISTANCE:
+                    self._places[id(alike[distances.index(min(distances))])].append(
+                        (container, key)
+                    )
+        for name, found in by_key.items():
+            samples = [sample_of(container[key], _COPY_SAMPLE) for _, (container, key) in found]
+            if _distance(samples, [self._samples[id(x)] for x, _ in found]) < _COPY_DISTANCE:
+                keys.add(name)
+            for owner, place in found if name in keys else ():
+                self._places[id(owner)].append(place)
 
     @property
     def is_stale(self) -> bool:
@@ -80,6 +101,11 @@ def _places_in(optimizer: Optimizer) -> Iterator[Place]:
                 yield container, key
                 if isinstance(child, dict | list | tuple) or hasattr(child, "param_groups"):
                     waiting.append(child)
+
+
+def _distance(samples: list[Tensor], weights: list[Tensor]) -> float:
+    one, other = torch.cat(samples), torch.cat(weights)
+    return float(((one - other).norm() / other.norm()).nan_to_num(torch.inf))
 
 
 def _address(value: Any) -> int | None:

@@ -82,9 +82,9 @@ class BestWeights:
     def can_reproduce(self) -> bool:
         return bool(self._best)
 
-    def reproduce(self) -> list[str] | None:
+    def reproduce(self, score: tuple[str, float] | None) -> list[str] | None:
         """As ``Predictions.reproduce``, for the check that was best."""
-        return self._best.reproduce(self._folding)
+        return self._best.reproduce(self._folding, score)
 
     def _copy(self) -> Weights:
         with self._folding.unfolded(exactly=True):

@@ -1,8 +1,9 @@
 """Checks that a restored model predicts what it did when it was scored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from overfit_lightning.engine.measure.train_sample import bytes_in
 from overfit_lightning.engine.weights import shards
 from overfit_lightning.engine.weights.folding import Folding
 from overfit_lightning.engine.weights.samples import is_dense, same_values, sample_of
+from overfit_lightning.engine.weights.score_check import ScoreCheck
 
 _MAX_CALLS, _MAX_INPUT_BYTES, _MAX_ATTRIBUTE_VALUES = 8, 2**28, 2**16
 # The path of a layer, and a name in it.
@@ -45,7 +47,8 @@ class Predictions:
         self._modes: dict[str, bool] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._calls)
+        """Whether anything was recorded."""
+        return bool(self._modes)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -72,23 +75,29 @@ class Predictions:
         with outermost_calls(host.model, before, after):
             yield
 
-    def reproduce(self, folding: Folding) -> list[str] | None:
-        """Put back the attributes that the predictions need, and name them.
+    def reproduce(self, folding: Folding, score: tuple[str, float] | None) -> list[str] | None:
+        """Put back the attributes that the predictions and the score need, and name them.
 
-        ``None`` if the model predicts something else even so. Call it on every rank.
+        ``None`` if the model gives something else even so. Call it on every rank.
         """
         host, extra = self._host, ExtraPass(self._host, folding.tensors)
-        if not all(ranks.gather(host, bool(self._calls))) or self._agree(extra, []):
+        if not all(ranks.gather(host, bool(self))):
             return []
         now = _attributes_of(host.model)
         changed = [key for key, x in self._attributes.items() if not _is_same(x, now.get(key, x))]
-        needed = ranks.of_first_rank(host, changed)
-        if not needed or not self._agree(extra, needed):
+        changed = ranks.of_first_rank(host, changed)
+        if (needed := _fewest(partial(self._agree, extra), changed)) is None:
             return None
-        for key in list(needed):
-            if self._agree(extra, fewer := [other for other in needed if other != key]):
-                needed = fewer
         self._put_back(needed)
+        # The step itself may read the others, or run a network that is not among the layers.
+        others = [key for key in changed if key not in needed]
+        if score and (others or not all(ranks.gather(host, bool(self._calls)))):
+            check = ScoreCheck(host, extra, *score)
+            more = _fewest(lambda keys: check.passes(partial(self._put_back, keys)), others)
+            if more is None:
+                return None
+            self._put_back(more)
+            needed += more
         return [".".join(filter(None, key)) for key in needed]
 
     def _agree(self, extra: ExtraPass, attributes: list[Attribute]) -> bool:
@@ -117,6 +126,19 @@ class Predictions:
             if isinstance(now := getattr(layer, name), Tensor):
                 value = _to(value, now.device)
             setattr(layer, name, value)
+
+
+def _fewest(
+    suffice: Callable[[list[Attribute]], bool], changed: list[Attribute]
+) -> list[Attribute] | None:
+    if suffice([]):
+        return []
+    if not changed or not suffice(changed):
+        return None
+    for key in list(changed):
+        if (fewer := [other for other in changed if other != key]) and suffice(fewer):
+            changed = fewer
+    return changed
 
 
 def _attributes_of(model: nn.Module) -> dict[Attribute, Any]:

@@ -1,6 +1,8 @@
 """Measures how far a model has been pruned."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from overfit_lightning.engine.weights.samples import sample_of
 
@@ -29,6 +31,15 @@ def sparsity(model: nn.Module, *, by_masks_alone: bool) -> float:
     counted = masks if by_masks_alone else masks + matrices
     zeros = sum(zero_share(x) * x.numel() for x in counted)
     return zeros / max(sum(x.numel() for x in matrices), 1)
+
+
+@torch.no_grad()
+def apply_masks(model: nn.Module) -> None:
+    """A pruned layer keeps the weight of its last forward, by which it is pruned further."""
+    for layer in model.modules():
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(layer, None)
 
 
 def _is_mask(sample: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 from torchmetrics.classification import MulticlassF1Score
 
 import overfit_lightning as ol
@@ -29,7 +30,14 @@ class IgnoresItsBatch(Plain):
         self.log("val_loss", self.loss(dataset(24, seed=1).tensors))
 
 
-@pytest.mark.parametrize("kind", [PicksItsRows, LooksUpItsLabels, IgnoresItsBatch])
+class PicksItsInputs(PicksItsRows):
+    """The network gets other inputs in each step, so their gradients cannot be compared."""
+
+    def loss(self, batch, rows=slice(32, None)):
+        return F.cross_entropy(self(batch[0][rows]), batch[1][rows])
+
+
+@pytest.mark.parametrize("kind", [PicksItsRows, PicksItsInputs, LooksUpItsLabels, IgnoresItsBatch])
 def test_a_step_that_picks_its_own_rows_or_labels_gets_a_true_gap(kind, capsys):
     monitor, losses, _ = watch(kind())
     assert monitor.history.train == pytest.approx(losses, rel=1e-5)
@@ -100,3 +108,35 @@ def test_a_score_against_stored_labels_is_not_given_a_gap():
     monitor, losses, _ = watch(StoredLabels())
     assert monitor.history.train == pytest.approx(losses, rel=1e-5)
     assert "val_acc" not in monitor.histories
+
+
+def test_a_step_that_carries_state_from_batch_to_batch_gets_no_shuffled_sample():
+    class Carrying(Plain):
+        def on_validation_epoch_start(self):
+            self.carried = 0
+
+        on_train_epoch_start = on_validation_epoch_start
+
+        def loss(self, batch):
+            inputs, self.carried = batch[0] + self.carried, batch[0].mean(0)
+            return F.cross_entropy(self(inputs), batch[1])
+
+    with pytest.warns(ol.OverfitWarning, match="depends on the order"):
+        monitor, *_ = watch(Carrying())
+    assert monitor.history.train_source == "running"
+
+
+def test_the_sample_follows_a_dataset_that_changes_in_place():
+    rows = dataset(32)
+
+    class Relabelled(Plain):
+        def train_dataloader(self):
+            return DataLoader(rows, 8)
+
+        def on_train_epoch_start(self):
+            rows.tensors[1].add_(1).remainder_(3)
+
+    monitor, *_ = watch(module := Relabelled(), max_epochs=2)
+    assert monitor.history.train[-1] == pytest.approx(
+        evaluate(module.state_dict(), rows, Plain())[0]
+    )

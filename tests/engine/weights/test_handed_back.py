@@ -5,12 +5,12 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch import nn
 
 import overfit_lightning as ol
-from tests.support.awkward import FoldingLinear, OnPlateau, Plain
+from tests.support.awkward import FoldingLinear, OnPlateau, Plain, ScheduleFree
 from tests.support.tiny import Net, Witness, fit, loaders, make_trainer, same_weights
 
 SCRIPT = [5, 3, 3.5, 4]
@@ -83,8 +83,16 @@ class Annealed(Plain):
         return self.net(inputs) / self.temperature
 
 
-def test_a_plain_attribute_that_the_score_needs_is_put_back():
-    module, guard = Annealed(), ol.Guard()
+class AnnealedInTheStep(Annealed):
+    forward = Plain.forward
+
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self(batch[0]) / self.temperature, batch[1])
+
+
+@pytest.mark.parametrize("kind", [Annealed, AnnealedInTheStep])
+def test_a_plain_attribute_that_the_score_needs_is_put_back(kind):
+    module, guard = kind(), ol.Guard()
     with pytest.warns(ol.OverfitWarning, match="also put back temperature"):
         make_trainer(guard).fit(module)
     assert guard.best_epoch < 3
@@ -139,3 +147,51 @@ def test_a_frozen_pretrained_base_is_treated_gently(capsys):
 
     make_trainer(ol.Guard()).fit(Plain(trained_base))
     assert "gently" in capsys.readouterr().out
+
+
+def test_a_hook_that_saves_from_the_module_gets_the_average():
+    class SavesItself(Plain):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = dict(self.named_parameters())
+
+    module, saver = SavesItself(), ModelCheckpoint(monitor="val_loss")
+    make_trainer(ol.Guard(averaging=ol.WeightAverager(1.0)), saver).fit(module)
+    assert same_weights(torch.load(saver.best_model_path)["state_dict"], module)
+
+
+def test_averaging_does_not_change_what_is_pruned():
+    masks = []
+    for callbacks in ([], [ol.WeightAverager(1.0)]):
+        pruning = ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+        make_trainer(pruning, *callbacks).fit(module := Plain())
+        masks.append(module.net[0].weight == 0)
+    assert torch.equal(*masks)
+
+
+def test_averaging_ends_if_validation_hands_the_average_on():
+    class Taught(Plain):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(6, 16).requires_grad_(False)
+
+        def on_validation_epoch_end(self):
+            self.teacher.load_state_dict(self.net[0].state_dict())
+
+    with pytest.warns(ol.OverfitWarning, match="no longer averaging.*teacher.weight"):
+        make_trainer(ol.WeightAverager()).fit(Taught())
+
+
+def test_a_schedule_free_run_resumes_exactly():
+    class Seeded(ScheduleFree):
+        def on_train_batch_start(self, *_):
+            super().on_train_batch_start()
+            torch.manual_seed(self.global_step)
+
+    def last_weights(*others, ckpt_path=None):
+        guard = ol.Guard(stopper=False)
+        make_trainer(guard, *others, max_epochs=16).fit(module := Seeded(), ckpt_path=ckpt_path)
+        assert guard.regularizer.moves[-1]["weight_decay"] > 0
+        return module
+
+    whole = last_weights(ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
+    assert same_weights(last_weights(ckpt_path="saved/epoch=9.ckpt"), whole)
