@@ -23,7 +23,7 @@ from overfit_lightning.engine.weights.norm_statistics import NormStatistics
 from overfit_lightning.engine.weights.samples import same_values, sample_of
 from overfit_lightning.engine.weights.shards import Weights
 
-_UPDATES_PER_WINDOW, _MAX_STRIDE = 8, 16
+_UPDATES_PER_WINDOW, _MAX_STRIDE = 8, 32
 
 
 class _Run:

@@ -1,5 +1,6 @@
 """The part that decides when to stop, and which weights to hand back."""
 
+import copy
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -216,7 +217,9 @@ class Stopping(WatchingPart):
         self.reason, self.held_reason, self.stopped_epoch = (
             state[name] if binds else None for name in ("reason", "held_reason", "stopped_epoch")
         )
-        self._weights, self._model_holds_best = state["weights"], state["model_holds_best"]
+        # A copy, since a module may take over the checkpoint's tensors, which these can share.
+        self._weights = copy.deepcopy(state["weights"])
+        self._model_holds_best = state["model_holds_best"]
         self._sparsity = state["sparsity"]
 
     def for_checkpoint(self, state: dict[str, Any], is_first_rank: bool) -> dict[str, Any]:

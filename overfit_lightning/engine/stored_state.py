@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from overfit_lightning.engine.weights.samples import is_dense
+
 FORMAT_VERSION = 2
 # torch.save visits each number of a list, and a tensor once. Shorter records stay as they are,
 # for people who read checkpoints.
@@ -52,6 +54,16 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "bases": {name: x for name, x in state["bases"].items() if name not in groups},
         "adaptive": adaptive | {"controller": controller, "decay": decay, "audit": None},
     }
+
+
+def sharing_with(saved: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """A file holds a tensor once, and the best weights are often the very ones being saved."""
+
+    def is_twin(one: Any, other: Any) -> bool:
+        is_plain = all(type(x) is torch.Tensor and x.is_cpu and is_dense(x) for x in (one, other))
+        return is_plain and one.dtype == other.dtype and torch.equal(one, other)
+
+    return {name: saved[name] if is_twin(x, saved.get(name)) else x for name, x in weights.items()}
 
 
 def packed_columns(fields: dict[str, Any]) -> dict[str, Any]:

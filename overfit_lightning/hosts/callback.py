@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from overfit_lightning.engine.part import Part, WatchingPart
-from overfit_lightning.engine.stored_state import states_in, upgraded, versioned
+from overfit_lightning.engine.stored_state import sharing_with, states_in, upgraded, versioned
 from overfit_lightning.hosts import patches, spawn
 from overfit_lightning.hosts.internals import callbacks_of
 from overfit_lightning.hosts.namespaces import Callback
@@ -81,6 +81,8 @@ class HostedCallback(Callback, ABC):
         for member in self.members:
             if state := states.get(member.state_key):
                 state |= member.part.for_checkpoint(state, trainer.is_global_zero)
+                if weights := state.get("weights"):
+                    state["weights"] = sharing_with(checkpoint.get("state_dict", {}), weights)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -169,7 +169,8 @@ class CleanPass:
         steps = self._host.steps
         if obstacle := steps.obstacle():
             raise NotIsolatedError(obstacle)
-        self._source.draw(loader)
+        if loader not in self._latest:
+            self._source.draw(loader)
         if self.audit is None or self.audit.loader != loader:
             auditor = Auditor(self._host, self._extra, self._source.first)
             self.audit = auditor.audit(loader, self._validation_batch)
