@@ -26,18 +26,21 @@ if TYPE_CHECKING:
     from overfit_lightning.scoring.temperature import TemperatureResult, fit_temperature
     from overfit_lightning.scoring.threshold_result import ThresholdResult
     from overfit_lightning.scoring.thresholds import tune_threshold
-    from overfit_lightning.studies.bags import Bagging, bagging
-    from overfit_lightning.studies.boosts import Boosting, boosting
     from overfit_lightning.studies.boundary import plot_decision_boundary
-    from overfit_lightning.studies.complexity import ValidationCurve, validation_curve
-    from overfit_lightning.studies.cross_validation import CrossValidation, cross_validate
-    from overfit_lightning.studies.ensemble import Ensemble
-    from overfit_lightning.studies.features import FeatureSelection, select_features
-    from overfit_lightning.studies.learning import LearningCurve, learning_curve
-    from overfit_lightning.studies.search_result import Search
-    from overfit_lightning.studies.searching import search
-    from overfit_lightning.studies.suspects import SuspectRows, suspect_rows
-    from overfit_lightning.studies.variance import BiasVariance, bias_variance
+    from overfit_lightning.studies.ensembles.bagging import Bagging, bagging
+    from overfit_lightning.studies.ensembles.boosting import Boosting, boosting
+    from overfit_lightning.studies.ensembles.ensemble import Ensemble
+    from overfit_lightning.studies.features.selection import FeatureSelection, select_features
+    from overfit_lightning.studies.search.result import Search
+    from overfit_lightning.studies.search.searching import search
+    from overfit_lightning.studies.validation.complexity import ValidationCurve, validation_curve
+    from overfit_lightning.studies.validation.cross_validation import (
+        CrossValidation,
+        cross_validate,
+    )
+    from overfit_lightning.studies.validation.learning import LearningCurve, learning_curve
+    from overfit_lightning.studies.validation.suspects import SuspectRows, suspect_rows
+    from overfit_lightning.studies.validation.variance import BiasVariance, bias_variance
 
 __all__ = [
     "Augment",
@@ -92,25 +95,25 @@ __all__ = [
 
 # These take seconds to import, which work on recorded curves should not pay.
 _LAZY = {
-    "Bagging": "studies.bags",
-    "bagging": "studies.bags",
-    "Boosting": "studies.boosts",
-    "boosting": "studies.boosts",
-    "BiasVariance": "studies.variance",
-    "bias_variance": "studies.variance",
-    "ValidationCurve": "studies.complexity",
-    "validation_curve": "studies.complexity",
-    "LearningCurve": "studies.learning",
-    "learning_curve": "studies.learning",
-    "FeatureSelection": "studies.features",
-    "select_features": "studies.features",
-    "SuspectRows": "studies.suspects",
-    "suspect_rows": "studies.suspects",
-    "Ensemble": "studies.ensemble",
-    "CrossValidation": "studies.cross_validation",
-    "cross_validate": "studies.cross_validation",
-    "Search": "studies.search_result",
-    "search": "studies.searching",
+    "Bagging": "studies.ensembles.bagging",
+    "bagging": "studies.ensembles.bagging",
+    "Boosting": "studies.ensembles.boosting",
+    "boosting": "studies.ensembles.boosting",
+    "BiasVariance": "studies.validation.variance",
+    "bias_variance": "studies.validation.variance",
+    "ValidationCurve": "studies.validation.complexity",
+    "validation_curve": "studies.validation.complexity",
+    "LearningCurve": "studies.validation.learning",
+    "learning_curve": "studies.validation.learning",
+    "FeatureSelection": "studies.features.selection",
+    "select_features": "studies.features.selection",
+    "SuspectRows": "studies.validation.suspects",
+    "suspect_rows": "studies.validation.suspects",
+    "Ensemble": "studies.ensembles.ensemble",
+    "CrossValidation": "studies.validation.cross_validation",
+    "cross_validate": "studies.validation.cross_validation",
+    "Search": "studies.search.result",
+    "search": "studies.search.searching",
     "Augment": "callbacks.augment",
     "AutoRegularizer": "callbacks.auto_regularizer",
     "InputNoise": "callbacks.augment",

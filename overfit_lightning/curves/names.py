@@ -8,6 +8,9 @@ from typing import Literal
 Mode = Literal["min", "max"]
 Split = Literal["train", "val", "test"]
 
+# The keys under which a batch holds its targets.
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+
 _LOADER_SUFFIX = re.compile(r"/dataloader_idx_(\d+)$")
 _WORD = re.compile(r"[A-Z]{2,}(?![a-z])\d*|[^\W_][^\W_A-Z]*")
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import lightning.pytorch
 import pytorch_lightning
 
-_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 if TYPE_CHECKING:
     # The hooks are typed for one namespace; the other's have the same shape.
@@ -37,4 +37,4 @@ def overrides(owner: Any, hook: str) -> bool:
 
 
 def _is_in_lightning(cls: type) -> bool:
-    return str(cls.__module__).partition(".")[0] in _PACKAGES
+    return str(cls.__module__).partition(".")[0] in PACKAGES

@@ -1,5 +1,6 @@
 """Every method of Lightning's that is replaced, each because no hook serves."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from overfit_lightning.engine.isolation import fence
 from overfit_lightning.engine.patches import Patches
+from overfit_lightning.hosts.namespaces import PACKAGES
 
 Context = Callable[[], AbstractContextManager[None]]
 
@@ -77,6 +79,23 @@ def send_to_parent(trainer: Trainer, extra: Callable[[], dict[str, Any]]) -> Non
     launcher: Any = trainer.strategy.launcher
     if collect := getattr(launcher, "get_extra_results", None):
         launcher.get_extra_results = lambda trainer: collect(trainer) | extra()
+
+
+def notice_reads_of_validation(trainer: Trainer, notice: Callable[[], None]) -> None:
+    """For a Trainer that is thrown away afterwards. Only reads by the user's code count."""
+    cls: Any = type(trainer)
+
+    def spy(name: str) -> property:
+        def read(trainer: Trainer) -> Any:
+            package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            if package not in (*PACKAGES, "overfit_lightning"):
+                notice()
+            return getattr(cls, name).fget(trainer)
+
+        return property(read)
+
+    names = ("callback_metrics", "logged_metrics", "progress_bar_metrics", "val_dataloaders")
+    trainer.__class__ = type(cls.__name__, (cls,), {name: spy(name) for name in names})
 
 
 def skip_once(callback: object, hook: str) -> None:

@@ -21,10 +21,16 @@ class StandIn:
         self.training, self.is_global_zero = True, True
         self.sanity_checking = self.testing = self.predicting = self.fast_dev_run = False
         self.logger, self.loggers = None, ()
+        self._settable = {*vars(self), "_settable"}
 
     @property
     def validating(self) -> bool:
         return not self.training
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("_settable", [name]):
+            raise NotServed(f"the module sets trainer.{name}")
+        vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torch.utils.hooks import RemovableHandle
 
+from overfit_lightning.curves.names import LABEL_KEYS
 from overfit_lightning.engine import ranks
 from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.measure.extra_pass import ExtraPass
@@ -27,7 +28,6 @@ Columns = dict[str, NDArray[Any]]
 MAX_SCORES = 2**27
 _IGNORE_INDEX = -100
 _SCORE_KEYS = ("logits", "probs", "probabilities", "scores")
-_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 _ADVICE = (
     "Pass predict=, a function of the module and a batch that returns (scores, labels), with the "
     "scores as rows by classes."
@@ -188,7 +188,7 @@ def _scores_in(output: Any) -> Tensor | None:
 
 def _labels_in(batch: Any) -> Any:
     items = items_of(batch)
-    keys = [1] if 1 in items else [key for key in items if str(key).lower() in _TARGET_KEYS]
+    keys = [1] if 1 in items else [key for key in items if str(key).lower() in LABEL_KEYS]
     if len(keys) != 1:
         raise ValueError(
             f"ThresholdTuner cannot find the labels in a {type(batch).__name__} batch with items "

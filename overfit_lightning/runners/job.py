@@ -28,6 +28,9 @@ class Job:
         columns: The input columns to keep; all if ``None``.
         targets: Replaces the labels of the whole dataset.
         keeps_model: Whether the outcome holds the fitted model.
+        weights: For an estimator, the weight of each training row.
+        label: Its part in the study, such as a fold, for the names of logs.
+        validates: Whether the fit gets validation rows. The runner settles this.
     """
 
     params: Mapping[str, Any]
@@ -38,6 +41,9 @@ class Job:
     columns: np.ndarray | None = None
     targets: np.ndarray | None = None
     keeps_model: bool = True
+    weights: np.ndarray | None = None
+    label: str = "fit"
+    validates: bool = False
 
 
 @dataclass(frozen=True, eq=False)

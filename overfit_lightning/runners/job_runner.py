@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,29 +23,31 @@ from overfit_lightning.curves.names import Mode
 from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.measure.metric_choice import choose_scored
 from overfit_lightning.hosts.namespaces import overrides
-from overfit_lightning.runners import fingerprint
-from overfit_lightning.runners.conversion import weight_type
-from overfit_lightning.runners.data import Data, number_groups
+from overfit_lightning.runners.data.conversion import weight_type
+from overfit_lightning.runners.data.factories import require_rows_are_used
+from overfit_lightning.runners.data.source import Data, number_groups
+from overfit_lightning.runners.data.splits import Splitter
 from overfit_lightning.runners.devices import devices_for
-from overfit_lightning.runners.fitted_state import load_fitted_state
 from overfit_lightning.runners.job import Job, Outcome, Watched, last_line, settings_key
 from overfit_lightning.runners.options import require_factory, require_options
 from overfit_lightning.runners.setup import Setup, is_estimator
-from overfit_lightning.runners.sharing import shared_paths
+from overfit_lightning.runners.sharing import SharedConfig, shared_paths, unshare
+from overfit_lightning.runners.short_fit import Batches
 from overfit_lightning.runners.sklearn_runner import ACCURACY
-from overfit_lightning.runners.splits import Splitter
-from overfit_lightning.runners.store import Store
+from overfit_lightning.runners.store.saved_study import SavedStudy
 from overfit_lightning.runners.tasks import (
     Route,
     RunnerChoice,
     refuse_fast_path,
     route_of,
+    run_here,
     sort_into_tasks,
 )
+from overfit_lightning.runners.trial import CPU, attempt
+from overfit_lightning.runners.validation_use import ValidationUse
 from overfit_lightning.runners.workers import Workers
 
 MOST_JOBS = 1_000_000
-_CPU = torch.device("cpu")
 
 
 class JobRunner:
@@ -64,8 +67,9 @@ class JobRunner:
         ordered: The rows are in time order, so every split holds out later rows.
         stratify: Keep the shares of the classes in every split.
         validation_size: The share of a job's training rows that its fit validates on. By
-            default 0.2 where a callback or scheduler acts on validation, and otherwise none.
-        monitor: The metric to go by. By default the loss, or an estimator's accuracy.
+            default 0.2 where the module or a callback acts on validation, and otherwise none.
+        monitor: The metric to go by. A logged name, or one of scikit-learn's scorers. By
+            default the loss, or an estimator's accuracy.
         mode: ``"min"`` or ``"max"``; inferred where the name or the metric leaves no doubt.
         seed: Fixes the splits, the first weights and every other draw.
         n_jobs: The number of processes, as in joblib.
@@ -118,13 +122,16 @@ class JobRunner:
         )
         self.setup = Setup(
             make_model, data, splitter, dict(trainer or {}), batch_size, dict(loader or {}),
-            validation_size, monitor,
+            validation_size, monitor, is_saved=folder is not None,
         )  # fmt: skip
         self.seed, self.folder = int(seed), None if folder is None else Path(folder).expanduser()
         self._mode, self.n_jobs, self._choice, self._progress = mode, n_jobs, runner, progress
         self._watched: Watched | None = None
         self._study: dict[str, Any] = {}
-        self._store: Store | None = None
+        self._saved: SavedStudy | None = None
+        self._config: SharedConfig | None = None
+        self._validation_use = ValidationUse()
+        self._batches: dict[int, Batches] = {}
         self._routes: dict[Hashable, Route] = {}
         self._bar: Any = None
         self._workers = Workers(n_jobs, runner)
@@ -144,10 +151,6 @@ class JobRunner:
         """The metric to go by. It is known once a job has been scored."""
         assert self._watched is not None
         return self._watched
-
-    @property
-    def device(self) -> torch.device:
-        return self._devices[0] if self._devices else _CPU
 
     def amend(self, **changes: Any) -> None:
         """Change fields of the setup."""
@@ -176,13 +179,13 @@ class JobRunner:
             self._route(job)  # bad settings, and the wrong folder, are refused before any work
         outcomes: dict[Job, Outcome] = {}
         for job in jobs:
-            if (saved := self._load(job)) is not None:
+            if self._saved and (saved := self._saved.load(self.setup, job)) is not None:
                 outcomes[job] = self._counted(saved)
         with closing(self._execute([job for job in jobs if job not in outcomes])) as results:
             for job, outcome in results:
                 outcomes[job] = self._counted(outcome)
-                if self._store and not outcome.error:
-                    self._store.save(job, outcome)
+                if self._saved and not outcome.error:
+                    self._saved.save(job, outcome)
         self._report_failures([(job, outcomes[job]) for job in jobs])
         return [outcomes[job] for job in jobs]
 
@@ -200,37 +203,81 @@ class JobRunner:
         ]
 
     def build(self, job: Job) -> Any:
-        with private_randomness(_CPU):
+        with private_randomness(self.setup.device):
             return self.setup.build(job)
 
+    def validates(self, job: Job) -> bool:
+        """Whether the job's fit keeps some of its rows aside to validate on."""
+        return self._route(job).validates
+
+    def trial_batches(self, job: Job, model: nn.Module) -> Batches:
+        if (size := self.setup.batch_size_of(job)) not in self._batches:
+            self._batches[size] = Batches.of(self.setup, job, model)
+        return self._batches[size]
+
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
-        tasks = sort_into_tasks(jobs, [self._route(job) for job in jobs])
+        settled = {replace(job, validates=self.validates(job)): job for job in jobs}
+        routes = list(map(self._route, jobs))
+        tasks = sort_into_tasks(list(settled), routes, by_setting=self.setup.writes_config)
         try:
-            yield from self._workers.run(self.setup, tasks, self._devices or [_CPU])
+            with closing(self._workers.run(self.setup, tasks, self._devices or [CPU])) as results:
+                yield from ((settled[job], outcome) for job, outcome in results)
         finally:
             if self._bar is None:  # models fitted again after the study
                 self._workers.close()
+
+    def _run_here(self, job: Job) -> Outcome:
+        job, route = replace(job, validates=self.validates(job)), self._route(job)
+        [(_, outcome)] = run_here(self.setup, sort_into_tasks([job], [route], False), "auto")
+        return outcome
 
     def _route(self, job: Job) -> Route:
         key = settings_key(job.params), None if job.columns is None else len(job.columns)
         if key not in self._routes:
             self.setup.require_known_settings(job)
-            try:
-                model, reseeded = self.build(job), self.build(replace(job, seed=job.seed ^ 1))
-            except Exception:  # the job will meet it again, and report it
-                return Route("trainer")
-            if not is_estimator(model):
-                self.amend(shared=self.setup.shared | shared_paths(model, reseeded))
-                self._prepare_for(model, job)
-            route = route_of(self.setup, job, model, self._choice, self.device)
-            if self._choice == "stacked" and route.runner != "stacked":
-                raise refuse_fast_path(route.reason or "the model is an estimator")
-            if self.folder and not self._store:
-                settings = self._study | {"mode": self._mode, "seed": self.seed}
-                description = fingerprint.describe_study(self.setup, settings, model, reseeded)
-                self._store = Store(self.folder, description)
-            self._routes[key] = route
+            if (builds := attempt(self._build_twice, job)) is None:
+                return Route("trainer")  # the job will meet the error again, and report it
+            self._routes[key] = self._new_route(job, *builds)
+        if self.folder and self._study and not self._saved:
+            settings = self._study | {"mode": self._mode, "seed": self.seed}
+            self._saved = SavedStudy(self.folder, self.setup, settings, job, self._run_here)
         return self._routes[key]
+
+    def _build_twice(self, job: Job) -> list[Any]:
+        """Comparing two builds shows what ``make_model`` shares between jobs."""
+        if is_estimator(self.setup.make_model):
+            return [self.build(job), None]
+        config = self._config = self._config or SharedConfig(self.setup.make_model)
+        builds, readings = [], []
+        for seed in (job.seed, job.seed ^ 1):
+            with private_randomness(self.setup.device):
+                builds.append(
+                    replace(self.setup, shared=frozenset()).build(replace(job, seed=seed))
+                )
+            readings.append(config.read())
+        config.add(*readings)
+        self.amend(writes_config=self.setup.writes_config or config.is_written)
+        return builds
+
+    def _new_route(self, job: Job, model: Any, reseeded: Any) -> Route:
+        validates = False
+        if not is_estimator(model):
+            shared = shared_paths(model, reseeded)
+            self.amend(shared=self.setup.shared | shared)
+            unshare(model, shared)
+            self._prepare_for(model, job)
+        route = route_of(self.setup, job, model, self._choice)
+        if self._choice == "stacked" and route.runner != "stacked":
+            raise refuse_fast_path(route.reason or "the model is an estimator")
+        if not is_estimator(model):
+            # Of all the columns, since the trial batches have them all.
+            whole = replace(job, columns=None, targets=None)
+            model = model if job.columns is None else self.build(whole)
+            batches = partial(self.trial_batches, whole, model)
+            validates = self._validation_use.is_needed(self.setup, whole, model, batches)
+        if validates and self.splitter.parts is not None:
+            self.setup.fit_rows(job, validates)  # it may have to ask for the groups
+        return replace(route, validates=validates)
 
     def _prepare_for(self, model: nn.Module, job: Job) -> None:
         options = self.setup.trainer_options(job)
@@ -239,18 +286,13 @@ class JobRunner:
         if self._devices:
             return
         self._devices = devices_for(model, options)
+        self.amend(device=self._devices[0])
         is_double = str(options.get("precision")).startswith("64")
         dtype = torch.float64 if is_double else weight_type(model)
         for data in filter(None, (self.data, self.setup.test_data)):
             data.prepare_for(model, dtype)
-
-    def _load(self, job: Job) -> Outcome | None:
-        if not (self._store and (saved := self._store.load(job))):
-            return None
-        outcome, state = saved
-        if state is None:
-            return outcome
-        return replace(outcome, model=load_fitted_state(self.build(job), state))
+        if self.data.factory is not None:
+            require_rows_are_used(self.setup, job, model)
 
     def _counted(self, outcome: Outcome) -> Outcome:
         self._has_finished_one |= not outcome.error

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from overfit_lightning.runners.inspection import mentioned_by
-from overfit_lightning.scoring.arrays import are_distributions, are_probabilities, as_array
+from overfit_lightning.scoring.arrays import as_array, look_like_probabilities
 
 # "binary" is one yes or no for each output, so it covers several labels too.
 TaskKind = Literal["multiclass", "binary", "regression"]
@@ -40,28 +39,6 @@ _BOUNDING |= {
     "ndtr",
 }
 _IGNORED_LABEL = -100
-_SQUARED = {"mse_loss", "MSELoss"}
-_LOSSES: dict[TaskKind, set[str]] = {
-    "multiclass": {"cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"},
-    "binary": {
-        *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
-        *("BCELoss", "BCEWithLogitsLoss"),
-    },
-    "regression": {
-        *_SQUARED,
-        *("l1_loss", "smooth_l1_loss", "huber_loss", "L1Loss", "SmoothL1Loss", "HuberLoss"),
-    },
-}
-
-
-def task_by_loss(module: nn.Module) -> TaskKind | None:
-    """The task that the losses in a module's code are for, if they leave no doubt."""
-    tasks = [task for task, losses in _LOSSES.items() if losses & _words(module)]
-    return tasks[0] if len(tasks) == 1 else None
-
-
-def uses_squared_error(module: nn.Module) -> bool:
-    return not (losses := _words(module) & _LOSSES["regression"]) - _SQUARED and bool(losses)
 
 
 def task_by_targets(outputs: np.ndarray, targets: np.ndarray) -> TaskKind:
@@ -89,10 +66,10 @@ def output_kind(outputs: Any, task: TaskKind, is_linear: bool) -> OutputKind:
     if task == "regression":
         return "values"
     numbers = as_array(outputs)
-    if task == "multiclass":
-        fits = any(are_distributions(np.moveaxis(numbers, axis, -1)) for axis in (1, -1))
-    else:
-        fits = are_probabilities(numbers)
+    axes = (1, -1) if task == "multiclass" else (-1,)
+    fits = any(
+        look_like_probabilities(np.moveaxis(numbers, x, -1), task == "multiclass") for x in axes
+    )
     return "probabilities" if fits and not is_linear else "logits"
 
 
@@ -120,8 +97,3 @@ class _LastLayer(TorchFunctionMode):
         name = getattr(func, "__name__", "").removeprefix("special_").strip("_")
         self.is_linear = name in _LINEAR or (self.is_linear and name not in _BOUNDING)
         return func(*args, **kwargs or {})
-
-
-def _words(module: nn.Module) -> set[Any]:
-    held = (*module.children(), *vars(module).values())
-    return mentioned_by(module) | {getattr(x, "__name__", type(x).__name__) for x in held}

@@ -18,7 +18,8 @@ from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.layers import evaluating
 from overfit_lightning.hosts.internals import attach_data, attached, prepared_batch
 from overfit_lightning.hosts.namespaces import overrides
-from overfit_lightning.runners.conversion import as_array, split_item
+from overfit_lightning.runners.data.conversion import as_array, inputs_taken, split_item
+from overfit_lightning.runners.data.factories import opened
 from overfit_lightning.runners.job import Job, Outcome, Rows
 from overfit_lightning.runners.outputs import watch_last_layer
 from overfit_lightning.runners.setup import Setup
@@ -34,11 +35,15 @@ _TRANSFER_HOOKS = (
 
 
 def forward_on_inputs(model: Any, batch: Any) -> Tensor:
-    """``model(x)`` on a batch's first item, or ``model(**batch)`` without its labels."""
+    """``model(x)`` on a batch's first item or items, or ``model(**batch)`` without its labels."""
     inputs = split_item(batch)[0]
-    if not isinstance(inputs, Mapping):
-        return output_tensor(model(inputs))
-    return output_tensor(model(*inputs.values()) if len(inputs) == 1 else model(**inputs))
+    if isinstance(inputs, Mapping):
+        return output_tensor(model(*inputs.values()) if len(inputs) == 1 else model(**inputs))
+    if isinstance(batch, list | tuple) and (count := inputs_taken(model)) > 1:
+        return output_tensor(
+            model(*(inputs if isinstance(inputs, list | tuple) else batch[:count]))
+        )
+    return output_tensor(model(inputs))
 
 
 def output_tensor(output: Any) -> Tensor:
@@ -50,21 +55,16 @@ def output_tensor(output: Any) -> Tensor:
 
 
 def predict_rows(
-    setup: Setup,
-    job: Job,
-    outcome: Outcome,
-    rows: Rows,
-    device: torch.device,
-    predict: Predict | None = None,
-    part: str = "",
+    setup: Setup, job: Job, outcome: Outcome, rows: Rows, part: str = ""
 ) -> tuple[np.ndarray, bool]:
     """The outputs, and whether they are unbounded.
 
-    ``outcome.model`` must be at hand. ``predict`` takes it and a batch, or for an estimator ``X``.
+    ``outcome.model`` must be at hand. ``setup.predict`` takes it, and a batch or ``X``.
     """
     model, job = outcome.model, replace(job, targets=None)
+    device, predict = setup.device, setup.predict
     if not isinstance(model, nn.Module):
-        inputs = estimator_rows(setup.data_of(part), job, rows, scoring=True)[0]
+        inputs = estimator_rows(setup.data_of(part), job, model, rows, scoring=True)[0]
         if predict is not None:
             return as_array(predict(model, inputs)), False
         classes = np.unique(setup.data.arrays[1]) if is_classifier(model) else None
@@ -74,12 +74,8 @@ def predict_rows(
         if setup.data.factory is None:
             loader = setup.score_loader(job, rows, part)
         else:
-            datamodule = setup.datamodule(
-                job, model, setup.fit_rows(job, outcome.validated)[0], rows
-            )
-            datamodule.prepare_data()
-            datamodule.setup("fit")
-            loader = datamodule.val_dataloader()
+            train = setup.fit_rows(job, outcome.validated)[0]
+            datamodule, _, loader = opened(setup, job, model, train, rows)
             if isinstance(getattr(loader, "sampler", None), RandomSampler | WeightedRandomSampler):
                 raise ValueError("Predictions need a val_dataloader that does not shuffle.")
         options = setup.trainer_options(job)

@@ -1,12 +1,10 @@
 """What all the jobs of a study share, and how one job's model and loaders follow from it."""
 
 import inspect
-import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from sklearn.base import clone
 from torch import nn
@@ -14,12 +12,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
 from overfit_lightning.curves.arguments import require_count
+from overfit_lightning.engine.isolation.randomness import seed_streams
 from overfit_lightning.hosts.namespaces import is_lightnings, namespace_of
-from overfit_lightning.runners.data import Data
+from overfit_lightning.runners.data.loaders import RowView, make_loader
+from overfit_lightning.runners.data.source import Data
+from overfit_lightning.runners.data.splits import Splitter
 from overfit_lightning.runners.job import TEST, Job, Rows
-from overfit_lightning.runners.loaders import RowView, make_loader
+from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.sharing import unshare
-from overfit_lightning.runners.splits import Splitter
 
 TRAINER_PREFIX = "trainer__"
 DEFAULT_VALIDATION_SIZE = 0.2
@@ -33,6 +33,11 @@ class Setup:
         test_data: A test set that was given apart.
         width: The argument of ``make_model`` that is told how many columns a job keeps.
         shared: The paths of the layers and tensors that ``make_model`` does not build anew.
+        writes_config: ``make_model`` puts its settings where every job's steps can read them.
+        predict, task: As the study was given them.
+        device: Where this process runs its jobs.
+        sharers: How many processes use that device.
+        is_saved: Each job goes to a folder as it ends.
     """
 
     make_model: Any
@@ -46,10 +51,20 @@ class Setup:
     test_data: Data | None = None
     width: str | None = None
     shared: frozenset[str] = frozenset()
+    writes_config: bool = False
+    predict: Callable[[Any, Any], Any] | None = None
+    task: TaskKind | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    sharers: int = 1
+    is_saved: bool = False
+
+    def seed(self, job: Job) -> None:
+        """Lightning's function also sets environment variables, which would outlive the job."""
+        seed_streams(self.device, job.seed)
 
     def build(self, job: Job) -> Any:
         """The job's fresh model. This seeds the global streams, so isolate them first."""
-        seed_everything(job.seed)
+        self.seed(job)
         params = self.model_params(job)
         if is_estimator(self.make_model):
             model = clone(self.make_model).set_params(**params)
@@ -97,7 +112,7 @@ class Setup:
         if job.stop is not None:
             return job.train, job.stop
         share = self.validation_size or DEFAULT_VALIDATION_SIZE
-        return self.splitter.holdout(job.train, share, job.seed)
+        return self.splitter.inner.holdout(job.train, share, job.seed)
 
     def data_of(self, part: str) -> Data:
         return self.test_data if part == TEST and self.test_data else self.data
@@ -119,7 +134,7 @@ class Setup:
     def datamodule(self, job: Job, model: Any, train: Rows, validation: Rows | None) -> Any:
         """Seeded, so that each data module of a job fits the same scaler."""
         assert self.data.factory is not None
-        seed_everything(job.seed)
+        self.seed(job)
         # Scalers refuse to transform no rows, and the fit does not read these.
         validation = train if validation is None else validation
         takes_size = "batch_size" in job.params and _names(self.data.factory, "batch_size")
@@ -156,15 +171,6 @@ class Setup:
 
 def is_estimator(model: Any) -> bool:
     return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
-
-
-def seed_everything(seed: int) -> None:
-    """Lightning's function also sets environment variables, which would outlive the job."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
 
 
 def _names(function: Callable[..., Any], name: str) -> bool:

@@ -1,30 +1,62 @@
-"""Gives each job its own copy of the layers and tensors that ``make_model`` hands to all.
-
-A backbone that every build holds would otherwise carry one fold's rows into the next.
-"""
+"""Keeps what ``make_model`` hands to every job from carrying one job's work into another."""
 
 import copy
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from overfit_lightning.engine.isolation.snapshot import Snapshot
+from overfit_lightning.engine.weights.samples import is_dense
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+_LARGEST_SETTING = 1000
 
 
 def shared_paths(one: nn.Module, other: nn.Module) -> set[str]:
+    """Where two builds hold the same layer or tensor, or values in the same memory."""
     if one is other:
         raise ValueError(
             "`make_model` returns the same module every time, so one fold would learn from "
             "another's rows. Build it inside the function."
         )
-    theirs = {id(table[name]) for _, table, name in _parts(other, ())}
-    return {path for path, table, name in _parts(one, ()) if id(table[name]) in theirs}
+    theirs = {mark for _, table, name in _parts(other, ()) for mark in _marks(table[name])}
+    return {path for path, table, name in _parts(one, ()) if theirs & _marks(table[name])}
 
 
 def unshare(module: nn.Module, paths: Container[str]) -> None:
-    copies: dict[int, Any] = {}  # one for all, so that tied weights stay tied
+    """Give the module its own copy of each. Those that were tied to each other stay so."""
+    copies: dict[int, Any] = {}
     for path, table, name in list(_parts(module, paths)):
         if path in paths:
-            table[name] = copy.deepcopy(table[name], copies)
+            table[name] = tree_map(lambda x: _own(x, copies), table[name])
+
+
+def _own(value: Any, copies: dict[int, Any]) -> Any:
+    if id(value) not in copies and isinstance(value, nn.Parameter) and is_dense(value):
+        # Through a plain tensor, since only a copy of that keeps views on one storage.
+        plain = copy.deepcopy(value.detach(), copies)
+        copy.deepcopy(value, copies).data = plain
+    return (
+        copy.deepcopy(value, copies)
+        if isinstance(value, Tensor | np.ndarray | nn.Module)
+        else value
+    )
+
+
+def _marks(value: Any) -> set[Hashable]:
+    marks: set[Hashable] = set()
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor) and is_dense(leaf) and leaf.numel():
+            marks.add(leaf.untyped_storage().data_ptr())
+        elif isinstance(leaf, np.ndarray) and leaf.size:
+            marks.add(leaf.ctypes.data)
+        elif isinstance(leaf, nn.Module | Tensor):
+            marks.add(("object", id(leaf)))
+    return marks
 
 
 def _parts(
@@ -32,9 +64,45 @@ def _parts(
 ) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each part's path, and where it is held. It does not look inside those in ``whole``."""
     tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers, module._modules
-    for table in tables:
+    for table in (*tables, vars(module)):
         for name, part in table.items():
-            if part is not None:
+            if part is not None and name not in _TORCHS_OWN:
                 yield prefix + name, table, name
                 if table is module._modules and prefix + name not in whole:
                     yield from _parts(part, whole, f"{prefix}{name}.")
+
+
+class SharedConfig:
+    """Notices that ``make_model`` writes its settings where other jobs' steps can read them."""
+
+    def __init__(self, make_model: Any) -> None:
+        self._snapshot = Snapshot([make_model], is_shallow=True)
+        self._by_setting: list[dict[Any, Any]] = []
+        # Places such as a count of the builds, which differ even between two of one setting.
+        self._records: set[Any] = set()
+
+    @property
+    def is_written(self) -> bool:
+        first, *others = self._by_setting
+        places = {place for own in self._by_setting for place in own} - self._records
+        return any(own.get(x, self) != first.get(x, self) for x in places for own in others[-1:])
+
+    def read(self) -> dict[Any, Any]:
+        return {place: _summary(value) for place, value in self._snapshot.changes().items()}
+
+    def add(self, one: dict[Any, Any], other: dict[Any, Any]) -> None:
+        """What was read after each of two builds of one setting."""
+        self._records |= {x for x in one.keys() | other.keys() if one.get(x) != other.get(x)}
+        self._by_setting[1:] = []
+        self._by_setting.append(one)
+
+
+def _summary(value: Any, depth: int = 2) -> Any:
+    if isinstance(value, bool | int | float | str | None | type | torch.dtype):
+        return repr(value)
+    if isinstance(value, Tensor | np.ndarray):
+        return repr(value.reshape(-1)[:_LARGEST_SETTING].tolist())
+    held = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+    held = list(held.values() if isinstance(held, dict) else held)[:_LARGEST_SETTING]
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    return name, [_summary(x, depth - 1) for x in held if depth]

@@ -1,15 +1,16 @@
 """Fits and scores a scikit-learn estimator."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from sklearn import metrics
 from sklearn.base import is_classifier
-from sklearn.utils import _safe_indexing
+from sklearn.utils import _safe_indexing, get_tags
 
 from overfit_lightning.curves.names import Mode
-from overfit_lightning.runners.data import Data
+from overfit_lightning.runners.data.source import Data
 from overfit_lightning.runners.job import Job, Outcome, Rows, Scores
+from overfit_lightning.runners.scorers import LOG_LOSS, is_scorer, score_estimator
 from overfit_lightning.runners.setup import Setup
 
 ACCURACY, LOSS, R2 = "val_acc", "val_loss", "val_r2"
@@ -17,26 +18,31 @@ ACCURACY, LOSS, R2 = "val_acc", "val_loss", "val_r2"
 
 def run_estimator(setup: Setup, job: Job) -> Outcome:
     estimator = setup.build(job)
-    estimator.fit(*estimator_rows(setup.data, job, job.train))
-    scores = {
-        part: _score(
-            estimator, *estimator_rows(setup.data_of(part), job, rows, scoring=True), setup
-        )
-        for part, rows in job.scored.items()
-    }
+    weights = {} if job.weights is None else {"sample_weight": job.weights}
+    estimator.fit(*estimator_rows(setup.data, job, estimator, job.train), **weights)
+    scores = {}
+    for part, rows in job.scored.items():
+        scored = estimator_rows(setup.data_of(part), job, estimator, rows, scoring=True)
+        scores[part] = _score(estimator, *scored, setup)
     # scikit-learn's scorers are all written so that higher is better.
-    modes: dict[str, Mode | None] = {setup.monitor: "max"} if _is_scorer(setup.monitor) else {}
+    modes: dict[str, Mode | None] = {setup.monitor: "max"} if is_scorer(setup.monitor) else {}
     return Outcome("sklearn", "the model is an estimator", scores, modes, model=estimator)
 
 
 def estimator_rows(
-    data: Data, job: Job, rows: Rows, *, scoring: bool = False
+    data: Data, job: Job, estimator: Any, rows: Rows, *, scoring: bool = False
 ) -> tuple[Any, np.ndarray]:
     inputs, targets = (data.view if scoring and data.view else data).arrays
     inputs = _safe_indexing(inputs, rows)
-    if job.columns is not None:
-        inputs = _safe_indexing(inputs, job.columns, axis=1)
+    if (columns := columns_taken(estimator, job)) is not None:
+        inputs = _safe_indexing(inputs, columns, axis=1)
     return inputs, (targets if job.targets is None else job.targets)[rows]
+
+
+def columns_taken(estimator: Any, job: Job) -> np.ndarray | None:
+    """A precomputed kernel has a column for each row, and only those of training rows count."""
+    is_kernel = hasattr(estimator, "__sklearn_tags__") and get_tags(estimator).input_tags.pairwise
+    return job.train if is_kernel else job.columns
 
 
 def class_probabilities(estimator: Any, inputs: Any, classes: np.ndarray) -> np.ndarray:
@@ -73,10 +79,8 @@ def _score(estimator: Any, inputs: Any, targets: np.ndarray, setup: Setup) -> Sc
             chances = class_probabilities(estimator, inputs, classes)
             right = chances[np.arange(len(targets)), np.searchsorted(classes, targets)]
             scores[LOSS] = -np.log(right.clip(np.finfo(float).eps)).mean()
-    if _is_scorer(setup.monitor):
-        scores[setup.monitor] = metrics.get_scorer(setup.monitor)(estimator, inputs, targets)
+    if setup.monitor == LOG_LOSS and LOSS in scores and is_classifier(estimator):
+        scores[LOG_LOSS] = -scores[LOSS]
+    elif is_scorer(setup.monitor):
+        scores[setup.monitor] = score_estimator(setup.monitor, estimator, inputs, targets)
     return {name: float(value) for name, value in scores.items()}
-
-
-def _is_scorer(monitor: str | None) -> TypeGuard[str]:
-    return monitor in metrics.get_scorer_names()

@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.engine.measure.metric_choice import find_metric
 from overfit_lightning.hosts.stand_in import NotServed
-from overfit_lightning.runners.data import is_tensors
+from overfit_lightning.runners.data.source import is_tensors
 from overfit_lightning.runners.fast.allow_list import refuse_module, refuse_options
 from overfit_lightning.runners.fast.runner import FastRunner, even_parts, stack_size
-from overfit_lightning.runners.job import Job, Outcome, RunnerName
+from overfit_lightning.runners.job import Job, Outcome, RunnerName, settings_key
+from overfit_lightning.runners.predictor import Predictor
+from overfit_lightning.runners.scorers import is_scorer, score_predictions
 from overfit_lightning.runners.setup import Setup, is_estimator
 from overfit_lightning.runners.sklearn_runner import estimator_size, run_estimator
 from overfit_lightning.runners.trainer_runner import run_with_trainer
@@ -40,9 +43,11 @@ class Route:
     kind: Hashable = None
     size: int = 1
     reads_tensors: bool = False
+    validates: bool = False
 
 
-def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice, device: Any) -> Route:
+def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice) -> Route:
+    device = setup.device
     if is_estimator(model):
         return Route("sklearn")
     reason = (
@@ -59,12 +64,13 @@ def route_of(setup: Setup, job: Job, model: Any, choice: RunnerChoice, device: A
     return Route("stacked", "", kind, stack_size(model, device), is_tensors(dataset))
 
 
-def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
+def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route], by_setting: bool) -> list[Task]:
     """The tasks depend on the jobs alone, so that results do not depend on the workers."""
     tasks = []
     kinds: dict[Route, list[Job]] = {}
     for job, route in zip(jobs, routes, strict=True):
         if route.size > 1:
+            route = replace(route, kind=settings_key(job.params)) if by_setting else route
             kinds.setdefault(route, []).append(job)
         else:
             tasks.append(Task([job], route.runner, route.reason))
@@ -79,45 +85,62 @@ def sort_into_tasks(jobs: Sequence[Job], routes: Sequence[Route]) -> list[Task]:
 
 
 def run_here(
-    setup: Setup, tasks: Sequence[Task], device: torch.device, choice: RunnerChoice
+    setup: Setup, tasks: Sequence[Task], choice: RunnerChoice
 ) -> Generator[tuple[Job, Outcome], None, None]:
     """Each job with its outcome, as soon as it has one."""
+    device = setup.device
     on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    fast = FastRunner(setup, device).run(task.jobs for task in tasks if task.runner == "stacked")
+    fast = FastRunner(setup).run([task.jobs for task in tasks if task.runner == "stacked"])
     # Lightning enables gradients for a fit, whatever the caller has set.
     with on_device, private_randomness(device), torch.inference_mode(False), torch.enable_grad():
         with closing(fast):
             for job, outcome in fast:
                 if not isinstance(outcome, Outcome):
-                    outcome = _run_plainly(setup, job, "stacked", device, choice, outcome)
-                yield job, _finished(job, outcome)
+                    outcome = _run_plainly(setup, job, "stacked", choice, outcome)
+                yield job, _finished(setup, job, outcome)
         for task in (task for task in tasks if task.runner != "stacked"):
             for job in task.jobs:
-                refusal = NotServed(task.reason)
-                yield (
-                    job,
-                    _finished(job, _run_plainly(setup, job, task.runner, device, choice, refusal)),
-                )
+                outcome = _run_plainly(setup, job, task.runner, choice, NotServed(task.reason))
+                yield job, _finished(setup, job, outcome)
 
 
 def refuse_fast_path(reason: object) -> ValueError:
     return ValueError(f"runner='stacked' cannot be used: {reason}. Pass runner='auto'.")
 
 
-def _finished(job: Job, outcome: Outcome) -> Outcome:
+def _finished(setup: Setup, job: Job, outcome: Outcome) -> Outcome:
     if isinstance(model := outcome.model, nn.Module):
         weights = (x for x in model.eval().parameters() if not nn.parameter.is_lazy(x))
         size = sum(weight.numel() for weight in weights if weight.requires_grad)
+        outcome = _with_scorer(setup, job, outcome)
     else:
         size = estimator_size(model)
     return replace(outcome, size=size, model=model if job.keeps_model else None)
+
+
+def _with_scorer(setup: Setup, job: Job, outcome: Outcome) -> Outcome:
+    """A network's predictions are scored, if the monitor is a scorer that it does not log."""
+    name, logged = setup.monitor, next(iter(outcome.scores.values()), None)
+    if not is_scorer(name) or logged is None or find_metric(name, list(logged)):
+        return outcome
+    predictor, scores = Predictor(setup), {}
+    try:
+        for part, rows in job.scored.items():
+            rows = setup.fit_rows(job, outcome.validated)[0] if rows is job.train else rows
+            predictions = predictor.calibrated(job, outcome, rows, part)
+            score = score_predictions(
+                name, predictions, predictor.targets(part)[rows], predictor.task
+            )
+            scores[part] = outcome.scores[part] | {name: score}
+    except Exception:
+        return Outcome(outcome.runner, error=traceback.format_exc())
+    return replace(outcome, scores=scores, modes=outcome.modes | {name: "max"})
 
 
 def _run_plainly(
     setup: Setup,
     job: Job,
     runner: RunnerName,
-    device: torch.device,
     choice: RunnerChoice,
     obstacle: BaseException,
 ) -> Outcome:
@@ -130,7 +153,7 @@ def _run_plainly(
     try:
         if runner == "sklearn":
             return run_estimator(setup, job)
-        return run_with_trainer(setup, job, device, reason)
+        return run_with_trainer(setup, job, reason)
     except Exception:
         return Outcome(
             "sklearn" if runner == "sklearn" else "trainer", error=traceback.format_exc()

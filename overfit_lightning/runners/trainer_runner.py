@@ -4,7 +4,6 @@ import copy
 import logging
 import signal
 import threading
-import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 from torchmetrics import Metric
 
@@ -24,12 +24,12 @@ from overfit_lightning.engine.measure.step_values import (
     rows_in,
 )
 from overfit_lightning.hosts.callback import HostedCallback
-from overfit_lightning.hosts.internals import callbacks_of, set_logger_version
+from overfit_lightning.hosts.internals import callbacks_of
 from overfit_lightning.hosts.namespaces import Callback, is_lightnings, namespace_of
 from overfit_lightning.hosts.trainer_host import logged_modes
 from overfit_lightning.runners.job import Job, Outcome, Rows, Scores
-from overfit_lightning.runners.needs import needs_validation
-from overfit_lightning.runners.setup import Setup, seed_everything
+from overfit_lightning.runners.log_names import name_logs
+from overfit_lightning.runners.setup import Setup
 
 QUIET = {
     "logger": False,
@@ -48,13 +48,13 @@ _NOISE = (
 )
 
 
-def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) -> Outcome:
-    model, options = setup.build(job), setup.trainer_options(job)
-    validates = needs_validation(model, options["callbacks"], setup.validation_size)
+def run_with_trainer(setup: Setup, job: Job, reason: str) -> Outcome:
+    model, options, validates = setup.build(job), setup.trainer_options(job), job.validates
     train, stop = setup.fit_rows(job, validates)
     listener = _Listener()
     with quiet_lightning():
-        trainer = make_trainer(model, options, device)
+        trainer = make_trainer(model, options, setup.device)
+        name_logs(trainer.loggers, job)
         if not validates:
             trainer.limit_val_batches = 0
         if setup.data.factory is not None:
@@ -63,6 +63,8 @@ def run_with_trainer(setup: Setup, job: Job, device: torch.device, reason: str) 
             validation = None if stop is None else setup.score_loader(job, stop)
             trainer.fit(model, setup.train_loader(job, train, model), validation)
         epochs = trainer.current_epoch
+        # The scores that follow would read as further checks of the fit.
+        trainer.loggers = [DummyLogger() for _ in trainer.loggers]
         # A limit on the fit's validation must not leave rows out of a score.
         trainer.limit_val_batches = 1.0
         callbacks_of(trainer).append(listener)
@@ -81,7 +83,7 @@ def _validate(
     trainer: Trainer, model: Any, setup: Setup, job: Job, train: Rows, rows: Rows, part: str
 ) -> None:
     reset_metrics(model)
-    seed_everything(job.seed)
+    setup.seed(job)
     if setup.data.factory is None:
         trainer.validate(model, setup.score_loader(job, rows, part), verbose=False)
         return
@@ -99,11 +101,6 @@ def make_trainer(model: Any, options: Mapping[str, Any], device: torch.device | 
     for callback in callbacks:
         if isinstance(callback, HostedCallback):
             callback.verbose = False
-    loggers = options.get("logger")
-    for logger in loggers if isinstance(loggers, list | tuple) else [loggers]:
-        if is_lightnings(logger, "TensorBoardLogger", "CSVLogger"):
-            # Jobs would otherwise race for the next version, or overwrite a pinned one.
-            set_logger_version(logger, f"job_{uuid.uuid4().hex[:8]}")
     defaults = QUIET | {
         "enable_checkpointing": any(is_lightnings(x, "Checkpoint") for x in callbacks),
         "enable_progress_bar": any(is_lightnings(x, "ProgressBar") for x in callbacks),

@@ -1,10 +1,12 @@
 """Spreads tasks over processes and GPUs through joblib."""
 
 import io
+import math
 import pickle
+import uuid
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from joblib.parallel import get_active_backend
 from torch import Tensor
 
+from overfit_lightning.runners.devices import claim_device, release_devices
 from overfit_lightning.runners.job import Job, Outcome
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.tasks import RunnerChoice, Task, run_here
@@ -30,6 +33,7 @@ class Workers:
         self._n_jobs, self._choice = n_jobs, choice
         self._open = ExitStack()
         self._parallel: Any = None
+        self._claims = f"overfit-lightning-{uuid.uuid4().hex}"
 
     def run(
         self, setup: Setup, tasks: Sequence[Task], devices: Sequence[torch.device]
@@ -38,17 +42,17 @@ class Workers:
         backend = get_active_backend()[0]
         is_local = type(backend).__module__.startswith("joblib")
         if count <= 1 and (is_local or not tasks):
-            yield from run_here(setup, tasks, devices[0], self._choice)
+            yield from run_here(setup, tasks, self._choice)
             return
         if getattr(backend, "uses_threads", False):
             raise ValueError("Jobs in threads would share one random stream. Use processes.")
         # A cluster sets its workers' threads itself.
         threads = max(min(torch.get_num_threads(), joblib.cpu_count() // count), 1) * is_local
-        work = partial(joblib.delayed(_work), _Parcel.of(setup), self._choice, threads)
-        calls = [
-            work(number, cloudpickle.dumps(task), devices[number % len(devices)])
-            for number, task in enumerate(tasks)
-        ]
+        setup = replace(setup, sharers=math.ceil(count / len(devices)))
+        work = partial(
+            joblib.delayed(_work), _Parcel.of(setup), self._choice, threads, self._claims, devices
+        )
+        calls = [work(number, cloudpickle.dumps(task)) for number, task in enumerate(tasks)]
         # Results must arrive as they finish, to be saved. Ray's backend gives them only in bulk.
         streams = getattr(backend, "supports_return_generator", False)
         if self._parallel is None:
@@ -65,6 +69,7 @@ class Workers:
     def close(self) -> None:
         self._parallel = None
         self._open.close()
+        release_devices(self._claims)
 
 
 @dataclass(frozen=True)
@@ -112,13 +117,15 @@ def _work(
     parcel: _Parcel,
     choice: RunnerChoice,
     threads: int,
+    claims: str,
+    devices: Sequence[torch.device],
     number: int,
     task: bytes,
-    device: torch.device,
 ) -> tuple[int, bytes]:
     if threads:
         torch.set_num_threads(threads)
     opened = pickle.loads(task)
-    outcomes = dict(run_here(parcel.open(), [opened], device, choice))
+    setup = replace(parcel.open(), device=claim_device(claims, devices))
+    outcomes = dict(run_here(setup, [opened], choice))
     # As bytes, or torch would pass each tensor through shared memory and a file descriptor.
     return number, cloudpickle.dumps([outcomes[job] for job in opened.jobs])

@@ -40,6 +40,11 @@ def are_distributions(scores: Floats) -> bool:
     return are_probabilities(scores) and bool(np.abs(scores.sum(-1) - 1).max() < 0.02)
 
 
+def look_like_probabilities(scores: Floats, sum_to_one: bool) -> bool:
+    """Scores that do not are taken for logits."""
+    return are_distributions(scores) if sum_to_one else are_probabilities(scores)
+
+
 def log_of(probabilities: Floats) -> Floats:
     """Bounded as in scikit-learn's ``log_loss``, since trees give probabilities of 0."""
     return np.log(np.maximum(probabilities, np.finfo(np.float64).eps))

@@ -1,6 +1,5 @@
 """Folds for scoring a tuned value on rows that did not tune it, and that score's interval."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
-from sklearn.model_selection import StratifiedGroupKFold, TimeSeriesSplit
 
 from overfit_lightning.curves.arguments import require_count, require_number
 from overfit_lightning.scoring.arrays import Floats, Integers, as_array
+from overfit_lightning.scoring.folds import forward_folds, outside_groups, stratified_folds
 from overfit_lightning.scoring.score_layout import CannotTuneError
 
 Mask = NDArray[np.bool_]
@@ -60,9 +59,7 @@ class CrossFit:
         """The rows to tune on and the rows to score, for each fold."""
         for tuning, scoring in self._splits(strata):
             masks = np.zeros((2, len(strata)), dtype=bool)
-            masks[0, tuning] = masks[1, scoring] = True
-            if self._groups is not None:
-                masks[0] &= ~np.isin(self._groups, self._groups[masks[1]])
+            masks[0, outside_groups(tuning, scoring, self._groups)] = masks[1, scoring] = True
             if not masks[0].any():
                 raise CannotTuneError(
                     "A fold has no rows to tune on that are outside the groups it scores. Use "
@@ -101,15 +98,11 @@ class CrossFit:
         if self._has_splitter:
             return self._cv.split(strata[:, None], strata, self._groups)
         if (times := self._times) is not None:
-            moments = np.arange(times.max() + 1)
-            forward = TimeSeriesSplit(min(self._cv, len(moments) - 1)).split(moments)
-            return ((times < now[0], (now[0] <= times) & (times <= now[-1])) for _, now in forward)
+            return forward_folds(min(self._cv, times.max()), times)
         count = min(self._cv, self.size)
         if self._groups is not None:
             count = min(count, max(np.bincount(strata).max(), 2))
-            splitter = StratifiedGroupKFold(count, shuffle=True, random_state=self._seed)
-            with warnings.catch_warnings(action="ignore"):  # that a class is rarer than the folds
-                return list(splitter.split(strata, strata, self.blocks))
+            return stratified_folds(count, strata, self.blocks, self._seed)
         # Dealt like cards, class by class. StratifiedKFold would take longer than the tuning.
         narrow = strata.astype(np.min_scalar_type(strata.max()))
         dealt = self._shuffled[np.argsort(narrow[self._shuffled], kind="stable")]

@@ -11,11 +11,11 @@ from overfit_lightning.curves.arguments import require_choice
 from overfit_lightning.scoring.arrays import (
     Floats,
     Integers,
-    are_distributions,
     are_probabilities,
     as_array,
     as_numbers,
     log_of,
+    look_like_probabilities,
 )
 
 Task = Literal["binary", "multilabel", "multiclass"]
@@ -112,7 +112,7 @@ def read_labelled(
         raise ValueError(f"`pos_label` must be one of two classes, got {pos_label!r} for {names}.")
     positive = 1 if pos_label is None else names.index(pos_label)
     sum_to_one = found != "multilabel" and columns > 1
-    looks_so = (are_distributions if sum_to_one else are_probabilities)(scores)
+    looks_so = look_like_probabilities(scores, sum_to_one)
     kind = kind or ("probabilities" if looks_so else "logits")
     layout = ScoreLayout(found, kind, names, positive, columns)
     scores = layout.read(y_score)

@@ -17,12 +17,12 @@ from sklearn.base import is_classifier, is_regressor
 from overfit_lightning.curves.arguments import require_choice, require_count
 from overfit_lightning.engine.layers import evaluating
 from overfit_lightning.report.canvas import COLOURS
+from overfit_lightning.runners.data.columns import in_order
 from overfit_lightning.scoring.arrays import (
     Floats,
-    are_distributions,
-    are_probabilities,
     as_array,
     as_numbers,
+    look_like_probabilities,
 )
 
 _MOST_CLASSES = 20
@@ -64,6 +64,8 @@ def plot_decision_boundary(
     """
     require_choice("task", task, "classification", "regression", None)
     require_count("resolution", resolution, minimum=2)
+    fitted_on = getattr(model, "feature_names_in_", None)
+    X = in_order(X, None if fitted_on is None else list(fitted_on))
     points, targets = as_numbers("X", X), as_array(y).ravel()
     if not len(targets) or points.shape != (len(targets), 2):
         raise ValueError(
@@ -139,11 +141,11 @@ def _class_probabilities(
         if len(classes) > 1 and (chosen := outputs == classes).any(1).all():
             return classes, chosen.astype(float)
         scores, count = as_numbers("model(X)", outputs), 2
-        second = scores if are_probabilities(scores) else expit(scores)
+        second = scores if look_like_probabilities(scores, False) else expit(scores)
         probabilities = np.hstack([1 - second, second])
     else:
         scores = as_numbers("model(X)", outputs)
-        probabilities = scores if are_distributions(scores) else softmax(scores, 1)
+        probabilities = scores if look_like_probabilities(scores, True) else softmax(scores, 1)
     if len(classes) != count:
         if not np.isin(classes, np.arange(count)).all():
             raise ValueError(

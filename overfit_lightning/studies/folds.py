@@ -8,7 +8,12 @@ import numpy as np
 
 from overfit_lightning.runners.job import HELD_OUT, TRAIN, Job, Outcome, Rows, Watched, derive_seed
 from overfit_lightning.runners.job_runner import JobRunner
-from overfit_lightning.scoring.intervals import SHARED_TRAINING_ROWS, Estimate, corrected_mean
+from overfit_lightning.scoring.intervals import (
+    SHARED_TRAINING_ROWS,
+    Estimate,
+    corrected_mean,
+    range_of,
+)
 from overfit_lightning.scoring.selection import Chooser, cross_fitted_losses, lowest_mean
 
 BLOCKS = 5
@@ -35,13 +40,15 @@ class Trial:
 class Folds:
     """A single split shows no spread, so its held-out rows are also scored in blocks."""
 
-    def __init__(self, runner: JobRunner, cv: Any, rows: Rows | None = None) -> None:
-        self.runner, splitter = runner, runner.splitter
+    def __init__(
+        self, runner: JobRunner, cv: Any, rows: Rows | None = None, *, is_inner: bool = False
+    ) -> None:
+        self.runner, splitter = runner, runner.splitter.inner if is_inner else runner.splitter
         self.rows = splitter.rows if rows is None else rows
         self.pairs = splitter.folds(cv, self.rows, runner.seed)
         self._blocks: dict[str, Rows] = {}
         if len(self.pairs) == 1:
-            blocks = splitter.blocks(self.pairs[0][1], BLOCKS, runner.seed)
+            blocks = runner.splitter.blocks(self.pairs[0][1], BLOCKS, runner.seed)
             self._blocks = {f"block_{number}": block for number, block in enumerate(blocks)}
         trained, held_out = (sum(map(len, side)) for side in zip(*self.pairs, strict=True))
         self._overlap = 0.0 if self._blocks else held_out / trained
@@ -59,7 +66,7 @@ class Folds:
         train = changes.pop("train", train)
         seed = derive_seed(self.runner.seed, FOLD_SEED, fold)
         job = Job(params, seed, train, {HELD_OUT: held_out, **self._blocks, TRAIN: train})
-        return replace(job, **changes)
+        return replace(job, label=f"fold_{fold}", **changes)
 
     def extend(self, trials: Sequence[Trial], folds: Sequence[int], **changes: Any) -> None:
         """Run these folds for each of the settings, all at once."""
@@ -85,8 +92,9 @@ class Folds:
         """Over the jobs that finished. One that diverged makes the mean NaN."""
         scores = trial.scores(name, part)[[not outcome.error for outcome in trial.outcomes]]
         if self._blocks and part == HELD_OUT and len(scores):
-            return corrected_mean(self.replicates(trial, name)).around(float(scores[0]))
-        return self.mean_of(scores)
+            scores, whole = self.replicates(trial, name), float(scores[0])
+            return corrected_mean(scores).around(whole).within(*range_of(name, scores))
+        return self.mean_of(scores).within(*range_of(name, scores))
 
     def sign_of(self, name: str, outcome: Outcome) -> float:
         """The factor that makes lower values of a metric better; NaN if that is unknown."""
@@ -112,7 +120,8 @@ class Folds:
         # Each fold votes in the others' choices, so their scores are correlated.
         shared = (SHARED_TRAINING_ROWS - 1) / len(chosen) if len(trials) > 1 else 0.0
         estimate = corrected_mean(max(chosen, replicates, key=np.var), self._overlap + shared)
-        return estimate.around(own.mean + watched.sign * max(watched.sign * luck, 0.0))
+        estimate = estimate.around(own.mean + watched.sign * max(watched.sign * luck, 0.0))
+        return estimate.within(*range_of(watched.name, np.append(replicates, chosen)))
 
 
 def run_for_trials(runner: JobRunner, pairs: Sequence[tuple[Trial, Job]]) -> None:
@@ -127,8 +136,8 @@ def everything_run(trials: Sequence[Trial]) -> Iterator[list[Any]]:
     yield [outcome for trial in trials for outcome in trial.outcomes]
 
 
-def follow_time_order(runner: JobRunner, cv: Any) -> Any:
-    """If ``cv`` tests on later rows, so will every other split. Returns ``cv`` for reuse."""
+def follow_folds(runner: JobRunner, cv: Any) -> Any:
+    """Every other split will keep the time order or groups of ``cv``. Returns ``cv`` for reuse."""
     cv = list(cv) if isinstance(cv, Iterator) else cv
     runner.amend(splitter=runner.splitter.following(cv))
     return cv

@@ -9,8 +9,8 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from overfit_lightning.runners.job import HELD_OUT, TRAIN
+from overfit_lightning.runners.log_names import show_value
 from overfit_lightning.studies.folds import Folds, Trial
-from overfit_lightning.studies.result import show_value
 
 
 def write_hparams(

@@ -11,7 +11,7 @@ from torch import nn
 from overfit_lightning.curves import names
 from overfit_lightning.runners.job import Job
 from overfit_lightning.runners.job_runner import JobRunner
-from overfit_lightning.runners.outputs import task_by_loss, uses_squared_error
+from overfit_lightning.runners.losses import task_by_loss, uses_squared_error
 
 
 class Information:

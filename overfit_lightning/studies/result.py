@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from overfit_lightning.runners.job import Job, Outcome, RunnerName, last_line
+from overfit_lightning.runners.log_names import show_value
 
 # Marks a field that holds models or machinery, which to_dict leaves out.
 HELD = {"held": True}
@@ -66,12 +67,10 @@ def how_it_ran(jobs: Sequence[Job], outcomes: Sequence[Outcome]) -> dict[str, An
     return {"runner": runner, "runner_reason": reason, "failures": tuple(failures)}
 
 
-def show_params(params: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={show_value(value)}" for name, value in params.items())
-
-
-def show_value(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+def by_row(predictions: np.ndarray, index: pd.Index, classes: np.ndarray) -> pd.DataFrame:
+    """A column for each class or output."""
+    columns = predictions.reshape(len(index), -1)
+    return pd.DataFrame(columns, index, classes if len(classes) == columns.shape[1] else None)
 
 
 def _plain_fields(result: Any) -> dict[str, Any]:

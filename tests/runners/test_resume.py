@@ -60,7 +60,7 @@ def killed_at(moment, work):
 def test_a_search_killed_at_20_points_resumes_to_the_same_result(trained):
     run = partial(search, space=SPACE, test=0.2, params={"dropout": 0.2}, trainer={"max_epochs": 1})
     expected, left = run(), set()
-    for moment in random.Random(0).sample(range(56), 20):
+    for moment in random.Random(0).sample(range(20, 100), 20):
         assert killed_at(moment, partial(run, folder=f"study{moment}"))
         saved = len(list(Path(f"study{moment}").glob("jobs/*.pt")))
         trained.clear()
@@ -124,7 +124,7 @@ def test_only_the_failed_jobs_run_again(trained):
 
 
 def test_a_full_disk_ends_the_study_and_spoils_nothing(monkeypatch, trained):
-    def nearly_full(file, room=itertools.count(3, -1)):  # noqa: B008
+    def nearly_full(file, room=itertools.count(4, -1)):  # noqa: B008
         if next(room) <= 0:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -225,6 +225,6 @@ def test_damaged_and_foreign_files_are_named():
     torch.save({"outcome": partial(print, "ran")}, job)
     with pytest.raises(ValueError, match=f"{job.name} is damaged.*Delete it"):
         cross_validate(folder="study")
-    Path("study/study.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="has format 2"):
+    Path("study/study.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="has format 3"):
         cross_validate(folder="study")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import model_selection as ms
 
-from overfit_lightning.runners.splits import Splitter
+from overfit_lightning.runners.data.splits import Splitter
 
 ROWS = np.arange(200)
 RARE = (ROWS % 10 == 0).astype(int)

@@ -29,6 +29,11 @@ class RandomStreams:
         numpy = np.random.get_state()
         return cls(random.getstate(), numpy, torch.get_rng_state(), device, on_device)
 
+    def key(self) -> tuple[Any, ...]:
+        """Equal where the streams of the CPU stand alike."""
+        _, words, *position = self.numpy
+        return self.python, words.tobytes(), *position, self.cpu.numpy().tobytes()
+
     def resume(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

@@ -7,7 +7,7 @@ everything is noted in place instead, and only what changed is restored.
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -43,6 +43,7 @@ class Snapshot:
         changing: Bulk that is known to change.
         is_data: The roots are loaders or samplers, which are only read. So their samples are
             skipped, their files stay usable, and no variables are added.
+        is_shallow: No bulk is noted in full but ``changing``.
     """
 
     def __init__(
@@ -52,9 +53,12 @@ class Snapshot:
         earlier: "Snapshot | None" = None,
         changing: Iterable[Any] = (),
         is_data: bool = False,
+        is_shallow: bool = False,
     ) -> None:
         self.metrics: list[Metric] = []
-        self._is_data = is_data
+        self._is_data, self._is_shallow = is_data, is_shallow
+        self._tables: list[tuple[Mapping[Any, Any], dict[Any, Any]]] = []
+        self._cells: list[tuple[Callable[[], Any], Any]] = []
         self._was_idle: set[int] = set(earlier._idle) if earlier else set()
         self._busy: set[int] = {*map(id, changing), *(earlier._busy if earlier else ())}
         self._idle: dict[int, Any] = {}
@@ -92,9 +96,20 @@ class Snapshot:
                 sys.modules.pop(name, None)
             self._restore()
 
+    def changes(self) -> dict[Any, Any]:
+        """The variables, attributes and entries that hold another object now, by place."""
+        changed = {
+            (id(table), key): value
+            for table, saved in self._tables
+            for key, value in table.items()
+            if saved.get(key, saved) is not value
+        }
+        return changed | {get: get() for get, saved in self._cells if get() is not saved}
+
     def forget(self) -> None:
         """Free the copies, and keep what a later snapshot can learn from this one."""
         self._restorers, self._stand_ins, self.metrics = [], [], []
+        self._tables, self._cells = [], []
 
     def _restore(self) -> None:
         failure = None
@@ -137,7 +152,7 @@ class Snapshot:
             self._within = key = id(item)
             if key not in self._busy:
                 self._idle[key] = item
-            if key in self._was_idle and key not in self._busy:
+            if (self._is_shallow or key in self._was_idle) and key not in self._busy:
                 self._note_surface(item)
             else:
                 self._todo = []
@@ -223,12 +238,14 @@ class Snapshot:
     def _note_dict(self, item: dict[Any, Any], skip: frozenset[str] = frozenset()) -> None:
         saved = dict(item)
         self._add(restorers.for_dict(item, saved))
+        self._tables.append((item, saved))
         pairs = ((key, x) for key, x in saved.items() if key not in skip) if skip else saved.items()
         self._follow(pairs, item.__setitem__)
 
     def _note_slot(self, get: Callable[[], Any], assign: Callable[[Any], None]) -> None:
         with suppress(AttributeError, ValueError):  # it is empty
             self._add(restorers.for_slot(get, assign))
+            self._cells.append((get, get()))
             self._follow([(None, get())], lambda _, value: assign(value))
 
     def _note_code(self, code: Any) -> None:
@@ -263,7 +280,8 @@ class Snapshot:
         self._todo += filter(None, held)
 
     def _note_variables(self, owner: dict[str, Any] | type) -> None:
-        saved = dict(vars(owner) if isinstance(owner, type) else owner)
+        table = vars(owner) if isinstance(owner, type) else owner
+        self._tables.append((table, saved := dict(table)))
         self._add(restorers.for_variables(owner, saved))
         assign = partial(setattr, owner) if isinstance(owner, type) else owner.__setitem__
         self._follow(((key, x) for key, x in saved.items() if key[:2] != "__"), assign)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from overfit_lightning.curves.names import LABEL_KEYS
 from overfit_lightning.engine.regularizers.regularizer import Regularizer
 
 Key = int | str
@@ -78,6 +79,6 @@ def guess_key(items: dict[Any, Any]) -> Key | None:
         return 0
     named = [key for key in items if str(key).lower() in _INPUT_KEYS]
     floating = [key for key, x in items.items() if isinstance(x, Tensor) and x.is_floating_point()]
-    targets = ("y", "label", "labels", "target", "targets", "attention_mask", "mask", "weight")
+    targets = (*LABEL_KEYS, "attention_mask", "mask", "weight")
     candidates = named or [key for key in floating if str(key).lower() not in targets]
     return candidates[0] if len(candidates) == 1 else None

@@ -10,7 +10,7 @@ from torch._C._functorch import _add_batch_dim, _unwrap_batched, current_level, 
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.overrides import TorchFunctionMode
 
-from overfit_lightning.runners.fast.likeness import NotStackable
+from overfit_lightning.runners.fast.python_state import NotStackable
 
 
 class BatchedOps(TorchFunctionMode):

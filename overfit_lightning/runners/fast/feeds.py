@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader
 
+from overfit_lightning.engine.isolation.randomness import RandomStreams
 from overfit_lightning.engine.measure.step_values import rows_in
-from overfit_lightning.runners.fast.likeness import NotStackable
-from overfit_lightning.runners.fast.member import Member, RandomState
-from overfit_lightning.runners.loaders import EpochOrder, RowView, take_rows
+from overfit_lightning.runners.data.loaders import EpochOrder, RowView, take_rows
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.fast.python_state import NotStackable
+from overfit_lightning.runners.trial import CPU
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Stream:
 
     def __init__(self, member: Member, device: torch.device) -> None:
         self._state = member.random_state
-        self._cpu = torch.Generator().set_state(self._state.torch)
+        self._cpu = torch.Generator().set_state(self._state.cpu)
         is_cpu = device.type == "cpu"
         self.generator = (
             self._cpu if is_cpu else torch.Generator(device).manual_seed(member.job.seed)
@@ -46,13 +48,13 @@ class Stream:
 
     @contextmanager
     def as_global(self) -> Iterator[None]:
-        outer = RandomState.now()
-        RandomState(self._state.python, self._state.numpy, self._cpu.get_state()).resume()
+        outer = RandomStreams.now(CPU)
+        replace(self._state, cpu=self._cpu.get_state(), on_device=None).resume()
         try:
             yield
         finally:
-            self._state = RandomState.now()
-            self._cpu.set_state(self._state.torch)
+            self._state = RandomStreams.now(CPU)
+            self._cpu.set_state(self._state.cpu)
             outer.resume()
 
 

@@ -1,90 +1,86 @@
-"""One plain step of a spare module, to learn whether stacking it could change the result."""
+"""What a spare module's first steps show about the ways in which its job can be run."""
 
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torchmetrics import Metric
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from overfit_lightning.runners.fast.likeness import NotStackable, likeness_of
-from overfit_lightning.runners.fast.member import Member, RandomState, step_of
-from overfit_lightning.runners.fast.solo import loss_of, to_device
-from overfit_lightning.runners.fast.tally import logging_to
+from overfit_lightning.engine.layers import evaluating
+from overfit_lightning.engine.measure.train_sample import copied
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.fast.plain_step import plain_step, with_dropout
+from overfit_lightning.runners.fast.python_state import NotStackable, python_state_of
+from overfit_lightning.runners.fast.steps import has_separate_weights
+from overfit_lightning.runners.trial import attempt, step_of
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What a member's first step gives on its own.
+    """What a stack needs to know.
 
     Attributes:
-        loss: Its loss.
-        gradients: By the name of each parameter that got one.
         layouts: The order in memory of each dropout layer's input, which its draws follow.
         activation_bytes: The memory that the step kept for its backward pass.
         data_draws: Whether reading the batch drew random numbers.
     """
 
-    loss: Tensor
-    gradients: dict[str, Tensor]
     layouts: dict[str, list[int]]
     activation_bytes: int
     data_draws: bool
 
-    def require_match(self, loss: Tensor, gradients: dict[str, Tensor]) -> None:
-        """Rounding and the kinks of ReLU leave far less than this between the two."""
-        floor = max((float(x.norm()) for x in self.gradients.values()), default=0.0) * 1e-2
-        pairs = [
-            (self.loss, loss),
-            *((x, gradients.get(k, 0 * x)) for k, x in self.gradients.items()),
-        ]
-        if any((found - own).norm() > 1e-2 * (own.norm() + floor) for own, found in pairs):
-            raise NotStackable("a stacked step did not match a plain one")
 
-
-def probe_first_step(spare: Member, device: torch.device) -> Probe:
+def probe_for_a_stack(spare: Member) -> Probe:
     model = spare.model
     if any(parameter._backward_hooks for parameter in model.parameters()):
         raise NotStackable("a parameter has a gradient hook")
-    spare.random_state.resume()
-    batch = to_device(next(iter(spare.loader)), device)
-    after_reading, before = RandomState.now(), likeness_of(model)
+    if not has_separate_weights(model):
+        raise NotStackable("some weights are views of others")
+    (batch, data_draws), before = spare.first_batch(), python_state_of(model)
     weights = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
     kept: dict[int, int] = {}
+    layouts: dict[str, list[int]] = {}
 
-    def note(tensor: Tensor) -> Tensor:
+    def note_size(tensor: Tensor) -> Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    # Without dropout, since a GPU's kernel draws otherwise than a stack does.
-    layouts: dict[str, list[int]] = {}
-    dropouts = {path: x for path, x in model.named_modules() if type(x) is nn.Dropout}
-    for path, layer in dropouts.items():
-        vars(layer)["forward"] = partial(_note_layout, layouts, path)
-    with logging_to(model, _ignore), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        loss = loss_of(step_of(model, "training_step")(batch, 0))
-    for layer in dropouts.values():
-        del vars(layer)["forward"]
-    if loss is None:
-        raise NotStackable("training_step returns no loss")
-    if likeness_of(model) != before:
+    def note_layout(path: str, inputs: Tensor) -> Tensor:
+        layouts[path] = sorted(range(inputs.ndim), key=lambda dim: -inputs.stride()[dim])
+        return inputs
+
+    with torch.autograd.graph.saved_tensors_hooks(note_size, lambda x: x):
+        plain_step(model, batch, 0, note_layout)
+    if python_state_of(model) != before:
         raise NotStackable("training_step changes the module's attributes")
-    loss.backward()
-    for metric in (layer for layer in model.modules() if isinstance(layer, Metric)):
-        metric.reset()
-    return Probe(
-        loss.detach(),
-        {name: x.grad for name, x in model.named_parameters() if x.grad is not None},
-        layouts,
-        sum(size for address, size in kept.items() if address not in weights),
-        data_draws=after_reading.key() != spare.random_state.key(),
-    )
+    activations = sum(size for address, size in kept.items() if address not in weights)
+    return Probe(layouts, activations, data_draws)
 
 
-def _note_layout(layouts: dict[str, list[int]], path: str, input: Tensor) -> Tensor:
-    layouts[path] = sorted(range(input.ndim), key=lambda dim: -input.stride()[dim])
-    return input
+def needs_global_randomness(spare: Member) -> bool:
+    """For anything but its dropout layers' masks, even if it puts the streams back afterwards."""
+    model, batch = spare.model, spare.first_batch()[0]
+    in_backward = Counter[bool]()
+
+    def note_call(_path: str, inputs: Tensor) -> Tensor:
+        # Activation checkpointing draws the masks again, from where the global stream stood.
+        in_backward[torch._C._current_graph_task_id() != -1] += 1
+        return inputs
+
+    with _Draws() as draws:
+        plain_step(model, batch, 0, note_call)
+        with evaluating(model), with_dropout(model, note_call), torch.no_grad():
+            attempt(step_of(model, "validation_step"), copied(batch), 0)
+    return draws.has_drawn or in_backward[True] > 0
 
 
-def _ignore(*_: Any, **__: Any) -> None: ...
+class _Draws(TorchDispatchMode):
+    has_drawn = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Attention is marked so whatever its rate, and draws through other operations if it does.
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
+        self.has_drawn |= is_random
+        return func(*args, **kwargs or {})

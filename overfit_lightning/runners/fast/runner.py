@@ -11,26 +11,27 @@ import torch
 from torch import nn
 
 from overfit_lightning.hosts.stand_in import NotServed
-from overfit_lightning.runners.fast.crew import (
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.fast.plain_step import StepResult, plain_step
+from overfit_lightning.runners.fast.probe import needs_global_randomness, probe_for_a_stack
+from overfit_lightning.runners.fast.python_state import (
+    PythonState,
+    ReadsSetting,
+    python_state_of,
+)
+from overfit_lightning.runners.fast.single import SingleModel
+from overfit_lightning.runners.fast.stack import Stack
+from overfit_lightning.runners.fast.threads import (
     Attempt,
     DrawsNumbers,
     attempt_alone,
     attempt_together,
-    crew_size,
     may_run_beside_others,
+    thread_count,
 )
-from overfit_lightning.runners.fast.likeness import (
-    Likeness,
-    NotStackable,
-    ReadsSetting,
-    likeness_of,
-)
-from overfit_lightning.runners.fast.member import Member
-from overfit_lightning.runners.fast.probe import probe_first_step
-from overfit_lightning.runners.fast.solo import Solo
-from overfit_lightning.runners.fast.stack import Stack
-from overfit_lightning.runners.job import Job, Outcome
+from overfit_lightning.runners.job import Job, Outcome, settings_key
 from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.trial import attempt
 
 Item = TypeVar("Item")
 Result = tuple[Job, Outcome | NotServed | Exception]
@@ -40,19 +41,23 @@ _COPIES_IN_TRAINING = 4
 # A CPU's stack should stay near its last-level cache. Fixed, so that results are too.
 _CPU_STACK_BYTES, _GPU_STACK_SHARE = 32 * 2**20, 0.2
 _MOST_MEMBERS = {"cpu": 24, "cuda": 512}
-_TEAMS_PER_THREAD = 8
+_GROUPS_PER_THREAD = 8
 _LARGEST_POOLED_BYTES = 31 * 2**20
 _UNLIKE = "no other job is like this one"
 
 
-def stack_size(model: nn.Module, device: torch.device, activation_bytes: int = 0) -> int:
-    """How many members like this one a stack should hold."""
+def stack_size(
+    model: nn.Module, device: torch.device, activation_bytes: int = 0, sharers: int = 1
+) -> int:
+    """How many members like this one a stack should hold, where so many processes share a GPU."""
     if device.type == "cpu":
         if any(isinstance(layer, nn.modules.conv._ConvNd) for layer in model.modules()):
             return 1
         budget = _CPU_STACK_BYTES
     else:
-        budget = int(torch.cuda.get_device_properties(device).total_memory * _GPU_STACK_SHARE)
+        budget = int(
+            torch.cuda.get_device_properties(device).total_memory * _GPU_STACK_SHARE / sharers
+        )
     own = max(_training_bytes(model), activation_bytes)
     return max(min(budget // max(own, 1), _MOST_MEMBERS[device.type]), 1)
 
@@ -68,112 +73,144 @@ def even_parts(items: Sequence[Item], most: int) -> list[list[Item]]:
 class FastRunner:
     """Tries a stack, then member by member. What neither can do comes back as an exception."""
 
-    def __init__(self, setup: Setup, device: torch.device) -> None:
-        self._setup, self._device, self._crew = setup, device, crew_size(device)
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._device, self._threads = setup, setup.device, thread_count(setup.device)
+        self._is_self_contained: dict[Hashable, bool] = {}
+        # For each single model that waits for a thread: a second build, and its first step.
+        self._spares: dict[SingleModel, tuple[Member, StepResult]] = {}
 
-    def run(self, groups: Iterable[Sequence[Job]]) -> Generator[Result, None, None]:
-        """Each group is one stack, as far as its jobs are alike."""
+    def run(self, tasks: Sequence[Sequence[Job]]) -> Generator[Result, None, None]:
+        """Each task is one stack, as far as its jobs are alike."""
         # Having freed a block this large, glibc keeps one step's memory for the next.
         torch.empty(_LARGEST_POOLED_BYTES, dtype=torch.uint8, device="cpu")
         with warnings.catch_warnings():
             # torch's loop over the members for such an operation beats giving up the stack.
             warnings.filterwarnings("ignore", "There is a performance drop")
-            yield from self._play(chain.from_iterable(map(self._teams, groups)))
+            # A shared config holds one setting at a time.
+            for together in ([task] for task in tasks) if self._setup.writes_config else [tasks]:
+                yield from self._train(chain.from_iterable(map(self._groups, together)))
 
-    def _play(self, teams: Iterable[Stack | Solo | Result]) -> Iterator[Result]:
-        wave: list[Stack | Solo] = []
-        for team in teams:
-            if isinstance(team, tuple):
-                yield team
-            elif self._crew > 1 and self._suits_a_crew(team.members[0]):
-                wave.append(team)
+    def _train(self, groups: Iterable[Stack | SingleModel | Result]) -> Iterator[Result]:
+        wave: list[Stack | SingleModel] = []
+        for group in groups:
+            if isinstance(group, tuple):
+                yield group
+            elif self._threads > 1 and self._suits_a_thread(group):
+                wave.append(group)
             else:
-                yield from self._play_wave([team])
-            if len(wave) >= self._crew * _TEAMS_PER_THREAD:
-                yield from self._play_wave(wave)
+                yield from self._train_wave([group])
+            if len(wave) >= self._threads * (1 if self._pauses(wave) else _GROUPS_PER_THREAD):
+                yield from self._train_waiting(wave)
                 wave = []
-        # A last one on its own would leave the other cores idle, so it gets them all.
-        together = len(wave) - (len(wave) % self._crew == 1)
-        yield from self._play_wave(wave[:together])
-        yield from self._play_wave(wave[together:])
+        yield from self._train_waiting(wave)
 
-    def _play_wave(self, teams: list[Stack | Solo]) -> Iterator[Result]:
-        jobs = {team: [member.job for member in team.members] for team in teams}
-        attempts: Iterator[tuple[Any, Attempt]] = ((x, attempt_alone(x)) for x in teams)
-        if len(teams) > 1:
-            attempts = attempt_together(teams, min(self._crew, len(teams)))
+    def _train_waiting(self, wave: list[Stack | SingleModel]) -> Iterator[Result]:
+        if sum(map(self._is_as_built, wave)) < len(wave):
+            self._threads = 1
+            jobs = ([member.job for member in group.members] for group in wave)
+            yield from self._train(chain.from_iterable(map(self._groups, jobs)))
+            return
+        # A last one on its own would leave the other cores idle, so it gets them all.
+        together = len(wave) - (len(wave) % self._threads == 1)
+        yield from self._train_wave(wave[:together])
+        yield from self._train_wave(wave[together:])
+
+    def _train_wave(self, groups: list[Stack | SingleModel]) -> Iterator[Result]:
+        jobs = {group: [member.job for member in group.members] for group in groups}
+        pauses = self._pauses(groups)
+        attempts: Iterator[tuple[Any, Attempt]] = ((x, attempt_alone(x)) for x in groups)
+        if len(groups) > 1:
+            attempts = attempt_together(groups, min(self._threads, len(groups)))
+            if pauses:
+                attempts = (ended for ended in list(attempts))
         substitutes = []
         with closing(attempts):  # type: ignore[type-var]
-            for team, attempt in attempts:
-                if isinstance(attempt, list):
-                    yield from zip(jobs[team], attempt, strict=True)
+            for group, ending in attempts:
+                if isinstance(ending, list):
+                    yield from zip(jobs[group], ending, strict=True)
                 else:
-                    substitutes.append(self._instead_of(team, jobs[team], attempt))
+                    substitutes.append(self._instead_of(group, jobs[group], ending))
         if substitutes:
-            yield from self._play(chain.from_iterable(substitutes))
+            yield from self._train(chain.from_iterable(substitutes))
 
-    def _teams(self, jobs: Sequence[Job]) -> Iterator[Stack | Solo | Result]:
-        stacks: dict[Hashable, dict[Member, Likeness]] = {}
+    def _groups(self, jobs: Sequence[Job]) -> Iterator[Stack | SingleModel | Result]:
+        stacks: dict[Hashable, dict[Member, PythonState]] = {}
+        first_steps: dict[Member, StepResult] = {}
         for job in jobs:
             try:
-                member = self._member(job)
-                why = self._why_alone(member, len(jobs))
-                likeness = None if why else likeness_of(member.model)
-            except NotStackable as refusal:
-                why, likeness = str(refusal), None
+                member = Member(self._setup, job)
             except (Exception, NotServed) as error:
                 yield job, error
                 continue
-            if likeness is None:
-                yield self._solo(job, why, member)
-            else:
-                stacks.setdefault(_stack_key(member, likeness), {})[member] = likeness
+            if why := self._why_alone(member, len(jobs)):
+                yield self._single(job, why, member)
+                continue
+            try:
+                # Now, before the next build can change anything that this step reads.
+                first_steps[member] = plain_step(member.model, member.first_batch()[0], 0)
+                state = python_state_of(member.model)
+            except (Exception, NotServed) as error:
+                yield self._single(job, _why_not_stacked(error))
+                continue
+            stacks.setdefault(_stack_key(member, state), {})[member] = state
         while stacks:
-            yield from self._stacked(stacks.pop(next(iter(stacks))))
+            states = stacks.pop(next(iter(stacks)))
+            yield from self._stacked(states, {member: first_steps.pop(member) for member in states})
 
-    def _stacked(self, members: dict[Member, Likeness]) -> Iterable[Stack | Solo | Result]:
-        jobs = [member.job for member in members]
+    def _stacked(
+        self, states: dict[Member, PythonState], first_steps: dict[Member, StepResult]
+    ) -> Iterable[Stack | SingleModel | Result]:
+        jobs = [member.job for member in states]
         if len(jobs) == 1:
-            return [self._solo(jobs[0], _UNLIKE, next(iter(members)))]
+            return [self._single(jobs[0], _UNLIKE)]
         try:
-            spare = self._member(jobs[-1])
-            probe = probe_first_step(spare, self._device)
-            size = stack_size(spare.model, self._device, probe.activation_bytes)
+            spare = Member(self._setup, jobs[-1])
+            probe = probe_for_a_stack(spare)
+            size = stack_size(
+                spare.model, self._device, probe.activation_bytes, self._setup.sharers
+            )
             if size >= len(jobs):
-                return [Stack(self._setup, members, spare, probe, self._device)]
+                return [Stack(self._setup, states, first_steps, spare, probe)]
+        except ReadsSetting as error:
+            return self._by_value(states, error.position)
         except (Exception, NotServed) as error:
             why = _why_not_stacked(error)
-            return (self._solo(job, why) for job in jobs)
-        return chain.from_iterable(map(self._teams, even_parts(jobs, size)))
+            return (self._single(job, why) for job in jobs)
+        return chain.from_iterable(map(self._groups, even_parts(jobs, size)))
+
+    def _by_value(
+        self, states: dict[Member, PythonState], position: int
+    ) -> Iterator[Stack | SingleModel | Result]:
+        by_value: dict[float, list[Job]] = {}
+        for member, state in states.items():
+            by_value.setdefault(state.numbers[position], []).append(member.job)
+        return chain.from_iterable(map(self._groups, by_value.values()))
 
     def _instead_of(
-        self, team: Stack | Solo, jobs: list[Job], error: Exception | NotServed
-    ) -> Iterator[Stack | Solo | Result]:
+        self, group: Stack | SingleModel, jobs: list[Job], error: Exception | NotServed
+    ) -> Iterator[Stack | SingleModel | Result]:
         if isinstance(error, DrawsNumbers):
-            self._crew = 1
-        if isinstance(team, Solo):
+            self._threads = 1
+        if isinstance(group, SingleModel):
             if isinstance(error, DrawsNumbers):
-                yield self._solo(jobs[0], team.why, channels_last=team.is_channels_last)
-            elif team.is_channels_last and isinstance(error, RuntimeError):
-                yield self._solo(jobs[0], team.why, channels_last=False)
+                yield self._single(jobs[0], group.why, channels_last=group.is_channels_last)
+            elif group.is_channels_last and isinstance(error, RuntimeError):
+                yield self._single(jobs[0], group.why, channels_last=False)
             else:
                 yield jobs[0], error
         elif isinstance(error, DrawsNumbers):
-            yield from self._teams([member.job for member in team.likenesses])
+            yield from self._groups([member.job for member in group.states])
         elif isinstance(error, ReadsSetting):
-            by_value: dict[float, list[Job]] = {}
-            for member, likeness in team.likenesses.items():
-                by_value.setdefault(likeness.numbers[error.position], []).append(member.job)
-            yield from chain.from_iterable(map(self._teams, by_value.values()))
+            yield from self._by_value(group.states, error.position)
         else:
-            yield from (self._solo(job, _why_not_stacked(error)) for job in jobs)
+            yield from (self._single(job, _why_not_stacked(error)) for job in jobs)
 
-    def _solo(
+    def _single(
         self, job: Job, why: str, member: Member | None = None, channels_last: bool = True
-    ) -> Solo | Result:
+    ) -> SingleModel | Result:
         try:
             channels_last &= self._device.type == "cpu"
-            return Solo(self._setup, member or self._member(job), self._device, why, channels_last)
+            return SingleModel(self._setup, member or Member(self._setup, job), why, channels_last)
         except (Exception, NotServed) as error:
             return job, error
 
@@ -184,21 +221,44 @@ class FastRunner:
             return "each member's loader has its own workers"
         return _UNLIKE if jobs == 1 else ""
 
-    def _suits_a_crew(self, member: Member) -> bool:
-        return _training_bytes(member.model) <= _CPU_STACK_BYTES and may_run_beside_others(member)
+    def _suits_a_thread(self, group: Stack | SingleModel) -> bool:
+        member = group.members[0]
+        if _training_bytes(member.model) > _CPU_STACK_BYTES or not may_run_beside_others(member):
+            return False
+        try:
+            if (key := settings_key(member.job.params)) not in self._is_self_contained:
+                spare = Member(self._setup, member.job)
+                self._is_self_contained[key] = not needs_global_randomness(spare)
+            if self._is_self_contained[key] and isinstance(group, SingleModel):
+                spare = Member(self._setup, member.job)
+                self._spares[group] = spare, plain_step(spare.model, spare.first_batch()[0], 0)
+        except (Exception, NotServed):
+            return False
+        return self._is_self_contained[key]
 
-    def _member(self, job: Job) -> Member:
-        return Member(self._setup, job, self._device)
+    def _is_as_built(self, group: Stack | SingleModel) -> bool:
+        """Whether later builds have left its first step as it was. A stack checks that itself."""
+        if isinstance(group, Stack):
+            return True
+        spare, before = self._spares.pop(group)
+        now = attempt(lambda: plain_step(spare.model, spare.first_batch()[0], 0))
+        return now is not None and max(before.distances(now, 0)) < 1e-5
+
+    def _pauses(self, wave: list[Stack | SingleModel]) -> bool:
+        """Saving a model builds and runs another, which no thread may be running beside."""
+        return self._setup.is_saved and any(
+            x.job.keeps_model for group in wave for x in group.members
+        )
 
 
 def _training_bytes(model: nn.Module) -> int:
     return _COPIES_IN_TRAINING * sum(parameter.nbytes for parameter in model.parameters())
 
 
-def _stack_key(member: Member, likeness: Likeness) -> Hashable:
+def _stack_key(member: Member, state: PythonState) -> Hashable:
     loader, options = member.loader, member.options
     run = len(loader), loader.batch_size, options["max_epochs"], member.validates
-    return tuple(likeness.shape), run, tuple(map(id, options["callbacks"]))
+    return tuple(state.shape), run, tuple(map(id, options["callbacks"]))
 
 
 def _why_not_stacked(error: BaseException) -> str:

@@ -10,33 +10,39 @@ from torch.utils._pytree import tree_map
 from torchmetrics import MetricCollection
 
 from overfit_lightning.curves import names
+from overfit_lightning.engine.isolation.randomness import RandomStreams
 from overfit_lightning.engine.layers import evaluating
 from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.feeds import Feed, Part, Stream
-from overfit_lightning.runners.fast.likeness import (
-    Likeness,
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.fast.plain_step import StepResult, plain_step
+from overfit_lightning.runners.fast.probe import Probe
+from overfit_lightning.runners.fast.python_state import (
     NotStackable,
+    PythonState,
     ReadsSetting,
     Trap,
-    likeness_of,
+    python_state_of,
 )
-from overfit_lightning.runners.fast.member import Member, RandomState
-from overfit_lightning.runners.fast.probe import Probe
-from overfit_lightning.runners.fast.replay import Replay
-from overfit_lightning.runners.fast.solo import draw_dropout, score_alone
+from overfit_lightning.runners.fast.scores import PassScores, named_options
+from overfit_lightning.runners.fast.single import score_alone
 from overfit_lightning.runners.fast.stacked_module import StackedModule, StepRecord
+from overfit_lightning.runners.fast.stacked_scores import StackedScores
 from overfit_lightning.runners.fast.stacked_weights import StackedWeights
-from overfit_lightning.runners.fast.tally import Tallied, named_options
+from overfit_lightning.runners.fast.step_checks import StepChecks
+from overfit_lightning.runners.fast.steps import draw_dropout
 from overfit_lightning.runners.job import Rows
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.trainer_runner import reset_metrics
+from overfit_lightning.runners.trial import CPU
 
 
 class Stack:
-    """A team of alike members.
+    """Members that are alike.
 
     Args:
-        likenesses: Of each member, all of one shape.
+        states: Of each member, all of one shape.
+        first_steps: Each member's, taken before the next one was built.
         spare: A second build of the last member, whose module runs everyone's steps.
         probe: What ``spare`` gave in its first step.
     """
@@ -44,16 +50,20 @@ class Stack:
     def __init__(
         self,
         setup: Setup,
-        likenesses: dict[Member, Likeness],
+        states: dict[Member, PythonState],
+        first_steps: dict[Member, StepResult],
         spare: Member,
         probe: Probe,
-        device: torch.device,
     ) -> None:
-        members, self.likenesses = list(likenesses), likenesses
+        device = setup.device
+        members, self.states = list(states), states
         self.clock, self.description = spare.clock, "stacked under torch.vmap"
         self._setup, self._device, self._feed = setup, device, Feed(device)
-        self._probe, self._probed = probe, members[-1]
-        _set_traps(likeness_of(spare.model), list(likenesses.values()))
+        self._probe, self._first_steps, self._checks = probe, first_steps, StepChecks(device)
+        # The dropout factors of the member that is being checked, by layer.
+        self._checked: Member | None = None
+        self._factors: dict[str, list[Tensor]] = {}
+        _set_traps(python_state_of(spare.model), list(states.values()))
         self._module = StackedModule(spare.model)
         self._weights = StackedWeights(members, self._module.names)
         self._rates = {member: _dropout_rates(member.model) for member in members}
@@ -68,6 +78,7 @@ class Stack:
                 key, Stream(member, device)
             )
         # A collection links the states of its metrics, which a replay would count twice.
+        self._has_checked_scores = False
         self._scores_alone = any(isinstance(x, MetricCollection) for x in spare.model.modules())
 
     def begin(self, has_company: bool) -> None:
@@ -92,53 +103,64 @@ class Stack:
         for part, losses in self._losses:
             for position, loss in zip(part.positions, losses, strict=True):
                 if stopper := members[position].stopper:
-                    stopper.loss.add(loss, part.rows)
+                    stopper.add_step(loss, part.rows, {})
 
     def step(self, batch: list[Part], index: int) -> None:
-        steps = []
-        if not self.clock.global_step:
-            position = self.members.index(self._probed)
-            self._check_first_step(next(x for x in batch if position in x.positions), position)
+        steps, clock = [], self.clock
+        for part in batch if self._first_steps else ():
+            self._check_first_steps(part)
+        self._first_steps = {}
+        turn = self._checks.whose_turn(
+            len(self.members),
+            index,
+            clock.current_epoch,
+            clock.max_epochs,
+            clock.num_training_batches,
+        )
         for part in batch:
             leaves = self._weights.taken(part.positions)
-            loss = self._run("training_step", leaves, part, index).loss
-            if loss is None:
-                raise NotStackable("training_step returns no loss")
-            steps.append((part.positions, leaves, self._weights.gradients(loss, leaves)))
-            if self._probed.stopper:
+            if turn is not None and turn in part.positions:
+                loss, gradients = self._checked_step(leaves, part, index, turn)
+            else:
+                loss = self._loss(leaves, part, index)
+                gradients = self._weights.gradients(loss, leaves)
+            steps.append((part.positions, leaves, gradients))
+            if self.members[0].stopper:
                 self._losses.append((Part(part.positions, None, part.rows), loss.detach()))
         self._weights.step(self._weights.join(steps))
 
-    def score(self, rows: Sequence[Rows | None], part: str = "") -> list[Tallied | None]:
+    def score(self, rows: Sequence[Rows | None], part: str = "") -> list[PassScores | None]:
         if all(own is None for own in rows):
             return [None] * len(rows)
-        tallies = None
+        passes = None
         if not self._scores_alone:
             try:
-                tallies = self._score_together(rows, part)
+                passes = self._score_together(rows, part)
             except (Exception, NotServed):
                 # Validation steps often do what vmap cannot, and training can stay stacked.
                 self._scores_alone = True
                 for member in self.members:
                     reset_metrics(member.model)
-        tallies = tallies or list(map(partial(self._score_alone, part), self.members, rows))
+        if passes and part and not self._has_checked_scores:
+            passes = self._checked_scores(passes, rows, part)
+        passes = passes or list(map(partial(self._score_alone, part), self.members, rows))
         self._state = _python_state(self._module.module)
         trained = map(self.members[0].model.get_submodule, self._module.trained_metrics)
-        if not part and tallies[0] and not tallies[0].metric_ids.isdisjoint(map(id, trained)):
+        if not part and passes[0] and not passes[0].metric_ids.isdisjoint(map(id, trained)):
             raise NotStackable("training and validation share a torchmetric")
-        return tallies
+        return passes
 
-    def _score_alone(self, part: str, member: Member, rows: Rows | None) -> Tallied | None:
+    def _score_alone(self, part: str, member: Member, rows: Rows | None) -> PassScores | None:
         if part:
             member.clock.current_epoch, member.clock.training = member.epochs, False
             member.clock.global_step = member.epochs * len(member.loader)
             member.model.trainer = member.clock
-            return score_alone(self._setup, member, rows, part, self._device)
+            return score_alone(self._setup, member, rows, part)
         before = _python_state(member.model)
-        tally = score_alone(self._setup, member, rows, part, self._device)
+        scores = score_alone(self._setup, member, rows, part)
         if _python_state(member.model) != before:
             raise NotStackable("validation_step changes the module or draws random numbers")
-        return tally
+        return scores
 
     def keep(self, members: list[Member]) -> None:
         self._weights.keep(members)
@@ -150,7 +172,7 @@ class Stack:
             # They stopped at different times, so a step that asks is run for each alone.
             del self.clock.current_epoch, self.clock.global_step
 
-    def _score_together(self, rows: Sequence[Rows | None], part: str) -> list[Tallied | None]:
+    def _score_together(self, rows: Sequence[Rows | None], part: str) -> list[PassScores | None]:
         lanes = [
             None if own is None else (self._lanes[member], own.tobytes())
             for member, own in zip(self.members, rows, strict=True)
@@ -159,7 +181,7 @@ class Stack:
         for lane, member, own in zip(lanes, self.members, rows, strict=True):
             if own is not None and lane not in loaders:
                 loaders[lane] = self._setup.score_loader(member.job, own, part)
-        replay = Replay(self.members)
+        replay = StackedScores(self.members)
         with evaluating(self._module.module), torch.no_grad():
             batches = self._feed.batches([loaders[lane] for lane in lanes], lanes, None)
             for index, pieces in enumerate(batches):
@@ -191,14 +213,45 @@ class Stack:
         )
         for (stream, rate), own in zip(draws.items(), factors, strict=True):
             draw_dropout(own, rate, stream.generator)
+        if self._checked is not None:
+            own = factors[list(draws).index(self._streams[self._checked])]
+            self._factors.setdefault(path, []).append(own)
         if len(draws) == len(members):
             return factors
         place = {stream: number for number, stream in enumerate(draws)}
         places = torch.tensor([place[self._streams[member]] for member in members])
         return factors.index_select(0, places.to(self._device, non_blocking=True))
 
-    def _check_first_step(self, part: Part, position: int) -> None:
-        own = part.positions.index(position)
+    def _loss(self, leaves: list[Tensor], part: Part, index: int) -> Tensor:
+        if (loss := self._run("training_step", leaves, part, index).loss) is None:
+            raise NotStackable("training_step returns no loss")
+        return loss
+
+    def _checked_step(
+        self, leaves: list[Tensor], part: Part, index: int, position: int
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The member then repeats the step on its own, with the same weights and masks."""
+        own, member = part.positions.index(position), self.members[position]
+        start = {
+            k: x[own].detach().clone() for k, x in zip(self._module.names, leaves, strict=True)
+        }
+        batch = tree_map(lambda x: x[own].clone(), part.batch)
+        self._checked, self._factors = member, {}
+        loss = self._loss(leaves, part, index)
+        self._checked = None
+        gradients = self._weights.gradients(loss, leaves, self._module.own_tensors)
+
+        def dropout(path: str, inputs: Tensor) -> Tensor:
+            layer: Any = member.model.get_submodule(path)
+            if not (factors := self._factors.get(path)):
+                return inputs
+            return inputs.mul_(factors.pop(0)) if layer.inplace else inputs * factors.pop(0)
+
+        plain = plain_step(member.model, batch, index, dropout, start)
+        self._checks.compare(plain, self._result(own, loss, gradients, leaves))
+        return loss, gradients
+
+    def _check_first_steps(self, part: Part) -> None:
         # On copies, so that this step leaves no trace in buffers or in the batch.
         leaves = [
             x.detach().clone().requires_grad_(x.requires_grad)
@@ -207,17 +260,49 @@ class Stack:
         batch = tree_map(Tensor.clone, part.batch)
         record = self._module.run("training_step", leaves, batch, 0, lambda *_: None)
         assert record.loss is not None
-        found = self._weights.gradients(record.loss, leaves)
-        gradients = {self._module.names[slot]: stack[own] for slot, stack in found.items()}
-        self._probe.require_match(record.loss[own].detach(), gradients)
+        gradients = self._weights.gradients(record.loss, leaves, self._module.own_tensors)
+        for own, position in enumerate(part.positions):
+            plain = self._first_steps[self.members[position]]
+            self._checks.compare_first(plain, self._result(own, record.loss, gradients))
         per_step = [
             logged.name
             for logged in record.logged
             if named_options(logged.positional, logged.options).get("on_step") is not False
         ]
-        stopper = self._probed.stopper
+        stopper = self.members[0].stopper
         if stopper and stopper.twin_of and names.training_twin(stopper.twin_of, per_step):
             raise NotStackable("the stopper follows a metric of the training steps")
+
+    def _result(
+        self, own: int, loss: Tensor, gradients: dict[int, Tensor], leaves: Sequence[Tensor] = ()
+    ) -> StepResult:
+        by_slot = self._module.names
+        return StepResult(
+            loss[own].detach().reshape(()),
+            {by_slot[slot]: stack[own] for slot, stack in gradients.items()},
+            {name: x[own].detach() for name, x in zip(by_slot, leaves, strict=False)},
+        )
+
+    def _checked_scores(
+        self, passes: list[PassScores | None], rows: Sequence[Rows | None], part: str
+    ) -> list[PassScores | None]:
+        """None at all, if the first member's differ from those that it gets on its own."""
+        self._has_checked_scores = True
+        position = next(at for at, own in enumerate(rows) if own is not None)
+        alone, stacked = (
+            self._score_alone(part, self.members[position], rows[position]),
+            passes[position],
+        )
+        self.members[position].model.trainer = self.clock
+        assert alone is not None
+        assert stacked is not None
+        ours, theirs = (torch.tensor(list(x.scores.values())) for x in (alone, stacked))
+        if ours.shape == theirs.shape and ours.allclose(theirs, 1e-3, 1e-6, equal_nan=True):
+            return passes
+        if self.members[position].validates:
+            raise NotStackable("a stacked validation did not match a plain one")
+        self._scores_alone = True
+        return []
 
     def _require_unchanged(self) -> None:
         if _python_state(self._module.module) != self._state:
@@ -225,14 +310,16 @@ class Stack:
 
 
 def _python_state(module: nn.Module) -> Any:
-    return likeness_of(module), RandomState.now().key()
+    return python_state_of(module), RandomStreams.now(CPU).key()
 
 
-def _set_traps(spare: Likeness, members: list[Likeness]) -> None:
+def _set_traps(spare: PythonState, members: list[PythonState]) -> None:
     if spare != members[-1]:
         raise NotStackable("two builds of one job differ")
     for position, (holder, name) in enumerate(spare.places):
         if len({member.numbers[position] for member in members}) > 1:
+            if holder is members[-1].places[position][0]:  # it is the user's own object
+                raise ReadsSetting(name, position)
             holder[name] = Trap(ReadsSetting(name, position))
 
 

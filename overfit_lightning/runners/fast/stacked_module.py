@@ -12,9 +12,9 @@ from torchmetrics import Metric
 
 from overfit_lightning.engine.measure.step_values import returned_loss
 from overfit_lightning.runners.fast.batched_ops import BatchedOps, for_all_members
-from overfit_lightning.runners.fast.likeness import Machinery, NotStackable, Trap
-from overfit_lightning.runners.fast.member import step_of
-from overfit_lightning.runners.fast.solo import loss_of
+from overfit_lightning.runners.fast.python_state import Machinery, NotStackable, Trap
+from overfit_lightning.runners.fast.steps import loss_of
+from overfit_lightning.runners.trial import step_of
 
 # For a dropout layer's path, what draws all the members' factors, given the shape and the type of
 # one member's input; or None if all the rates are 0.
@@ -68,13 +68,14 @@ class StackedModule(Machinery):
 
     Attributes:
         names: Of the parameters and then the buffers, in the order that ``run`` takes them.
+        own_tensors: The module's own, which no step should reach.
         trained_metrics: The paths of the torchmetrics that training steps have updated.
     """
 
     def __init__(self, module: Any) -> None:
         self.module = module
         tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-        self.names, self._own = list(tensors), list(tensors.values())
+        self.names, self.own_tensors = list(tensors), list(tensors.values())
         position = {id(tensor): index for index, tensor in enumerate(tensors.values())}
         self._places = [
             (table, name, position[id(tensor)])
@@ -107,10 +108,13 @@ class StackedModule(Machinery):
 
         def one_member(tensors: Sequence[Tensor], batch: Any) -> list[Tensor]:
             self._put(tensors)
+            trainable = [x.requires_grad for x in tensors]
             with BatchedOps():
                 output = self._steps[step](batch, index)
             if any(table[name] is not tensors[position] for table, name, position in self._places):
                 raise NotStackable("a step replaces a buffer or a parameter")
+            if trainable != [x.requires_grad for x in tensors]:
+                raise NotStackable("a step freezes or thaws a parameter")
             loss = loss_of(output) if self._is_training else returned_loss(output)
             self._record.loss = self._sent_out(loss)
             return self._outputs
@@ -118,7 +122,7 @@ class StackedModule(Machinery):
         try:
             outputs = torch.vmap(one_member)(list(tensors), batch)
         finally:
-            self._put(self._own)  # the others are of no use outside vmap
+            self._put(self.own_tensors)  # the others are of no use outside vmap
 
         def received(value: Any) -> Any:
             return outputs[value.position] if isinstance(value, _Slot) else value

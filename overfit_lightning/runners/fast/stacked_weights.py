@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
+from torch.utils._pytree import tree_map_only
 
-from overfit_lightning.runners.fast.likeness import NotStackable
 from overfit_lightning.runners.fast.member import Member
-from overfit_lightning.runners.fast.solo import fuse
+from overfit_lightning.runners.fast.python_state import NotStackable
+from overfit_lightning.runners.fast.steps import clip, fuse
 from overfit_lightning.runners.job import settings_key
 
 # These treat each weight by itself, so one of them can update many members at once.
@@ -94,10 +95,15 @@ class StackedWeights:
             leaves[slot].requires_grad_()
         return leaves
 
-    def gradients(self, loss: Tensor, leaves: list[Tensor]) -> dict[int, Tensor]:
+    def gradients(
+        self, loss: Tensor, leaves: list[Tensor], unreachable: Sequence[Tensor] = ()
+    ) -> dict[int, Tensor]:
         trained = [leaves[slot] for slot in self._trained]
-        found = torch.autograd.grad(loss.sum(), trained, allow_unused=True)
-        pairs = zip(self._trained, found, strict=True)
+        others = [tensor for tensor in unreachable if tensor.requires_grad]
+        found = torch.autograd.grad(loss.sum(), trained + others, allow_unused=True)
+        if any(gradient is not None for gradient in found[len(trained) :]):
+            raise NotStackable("a step reaches a parameter through a reference of its own")
+        pairs = zip(self._trained, found, strict=False)
         return {slot: gradient.contiguous() for slot, gradient in pairs if gradient is not None}
 
     def join(
@@ -123,10 +129,10 @@ class StackedWeights:
             own = slice(cohort.start, cohort.start + len(cohort.members))
             for slot, weights in cohort.slices.items():
                 weights.grad = gradients[slot][own] if slot in gradients else None
-            options = cohort.leader.options
-            if limit := options.get("gradient_clip_val"):
-                found = [x.grad for x in cohort.slices.values() if x.grad is not None]
-                _clip(found, limit, options.get("gradient_clip_algorithm"))
+            clip(
+                [x.grad for x in cohort.slices.values() if x.grad is not None],
+                cohort.leader.options,
+            )
             _step(cohort.leader.optimizer)
             for weights in cohort.slices.values():
                 weights.grad = None
@@ -206,21 +212,9 @@ def _optimization_key(member: Member) -> Hashable:
             [x.scheduler.state_dict() for x in member.schedulers],
         ]
         key += [len(member.train_rows)]
-    return repr(key)
+    # A tensor prints only four decimals.
+    return repr(tree_map_only(Tensor, Tensor.tolist, key))
 
 
 def _without(group: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != name}
-
-
-def _clip(gradients: list[Tensor], limit: float, algorithm: str | None) -> None:
-    """As ``clip_grad_norm_`` and ``clip_grad_value_``, for each member by itself."""
-    if algorithm == "value":
-        for gradient in gradients:
-            gradient.clamp_(-limit, limit)
-        return
-    rows = [gradient.view(len(gradient), -1) for gradient in gradients]
-    norms = torch.stack([row.norm(dim=1) for row in rows]).norm(dim=0)
-    factors = (limit / (norms + 1e-6)).clamp(max=1)[:, None]
-    for row in rows:
-        row.mul_(factors)

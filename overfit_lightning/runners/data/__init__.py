@@ -1,0 +1,1 @@
+"""The user's data, its splits and its batches."""

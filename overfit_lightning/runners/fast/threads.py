@@ -1,0 +1,85 @@
+"""Runs several small groups at once, a thread each.
+
+A small operation gains little from being split over cores, but two groups side by side nearly
+double the work done. They must then leave the global random streams alone, which is checked.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import torch
+
+from overfit_lightning.engine.isolation.randomness import RandomStreams
+from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.hosts.stand_in import NotServed
+from overfit_lightning.runners.fast.loop import ModelGroup, train_and_score
+from overfit_lightning.runners.fast.member import Member
+from overfit_lightning.runners.job import Outcome
+from overfit_lightning.runners.trial import CPU
+
+Attempt = list[Outcome] | Exception | NotServed
+
+# Python's lock leaves little to gain from more.
+_MOST_THREADS = 4
+
+
+class DrawsNumbers(NotServed):
+    """A group drew from the global streams, so the groups must take turns."""
+
+
+def thread_count(device: torch.device) -> int:
+    return min(torch.get_num_threads(), _MOST_THREADS) if device.type == "cpu" else 1
+
+
+def may_run_beside_others(member: Member) -> bool:
+    """No code of the user's dataset or of a compiler runs in a thread."""
+    if not getattr(member.loader.dataset, "collates", False) or member.loader.num_workers:
+        return False
+    return not any(map(is_compiled, member.model.modules()))
+
+
+def attempt_alone(group: ModelGroup) -> Attempt:
+    try:
+        group.begin(has_company=False)
+        return train_and_score(group, lambda thorough: None)
+    except (Exception, NotServed) as error:
+        return error
+
+
+def attempt_together(
+    groups: Sequence[ModelGroup], size: int
+) -> Iterator[tuple[ModelGroup, Attempt]]:
+    """Each group with what came of it, as it ends. Draw no random numbers in between."""
+    threads, untouched, is_over = (
+        torch.get_num_threads(),
+        RandomStreams.now(CPU).key(),
+        threading.Event(),
+    )
+
+    def check(thorough: bool) -> None:
+        if is_over.is_set() or (thorough and RandomStreams.now(CPU).key() != untouched):
+            is_over.set()
+            raise DrawsNumbers
+
+    def attempt(group: ModelGroup) -> Attempt:
+        torch.get_num_threads()  # a thread's first call would undo the next one
+        torch.set_num_threads(threads // size)
+        try:
+            try:
+                group.begin(has_company=True)
+                return train_and_score(group, check)
+            finally:
+                check(thorough=True)
+        except (Exception, NotServed) as error:
+            return error
+
+    try:
+        with ThreadPoolExecutor(size) as pool:
+            try:
+                futures = {pool.submit(attempt, group): group for group in groups}
+                yield from ((futures[future], future.result()) for future in as_completed(futures))
+            finally:
+                is_over.set()  # after Ctrl-C, the threads end at their next step
+    finally:
+        torch.set_num_threads(threads)

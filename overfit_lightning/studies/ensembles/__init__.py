@@ -1,0 +1,1 @@
+"""Bagging, boosting, and models that predict as one."""

@@ -1,0 +1,177 @@
+"""The rounds of boosting: what each member is fitted to, and its weight in the whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils.validation import has_fit_parameter
+
+from overfit_lightning.runners import row_scores
+from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
+from overfit_lightning.runners.setup import DEFAULT_VALIDATION_SIZE, is_estimator
+from overfit_lightning.studies.ensembles.metric import EnsembleMetric
+from overfit_lightning.studies.folds import MEMBER_SEED
+from overfit_lightning.studies.predictions import StudyPredictor
+
+_PATIENCE, _VOTING_PATIENCE = 5, 10
+# As a share of the best round's interval, which is four standard errors wide.
+_MARGIN = 0.25
+
+
+class Chain:
+    """One boosted model in the making. Its first member is an ordinary fit.
+
+    Classes are boosted by SAMME (Zhu et al. 2009) and values by fitting the residuals. Rows are
+    weighted for an estimator that takes weights, and otherwise resampled. A member that needs
+    validation splits its own rows, and never sees ``validation``.
+
+    Attributes:
+        metric: Known once there is a member.
+        train_scores: Its value on the training rows after each member.
+        validated: The predictions for the validation rows after each member.
+        losses: Its value on those, signed so that lower is better.
+        best, kept: The number of members that validates best, and the number to keep.
+    """
+
+    def __init__(
+        self,
+        predictor: StudyPredictor,
+        rows: Rows,
+        params: Mapping[str, Any] | None,
+        shrinkage: float,
+        seed: int,
+        holdout: float = DEFAULT_VALIDATION_SIZE,
+    ) -> None:
+        self._predictor, self._params, self._seed = predictor, dict(params or {}), seed
+        self._shrinkage = shrinkage
+        self.train, self.validation = predictor.runner.splitter.holdout(rows, holdout, seed)
+        self.jobs: list[Job] = []
+        self.outcomes: list[Outcome] = []
+        self.weights: list[float] = []
+        self.offsets: list[Any] = []
+        self.train_scores: list[float] = []
+        self.validated: list[np.ndarray] = []
+        self.losses: list[float] = []
+        self.kept = self.best = 0
+        self._rows = np.concatenate([self.train, self.validation])
+        self._emphasis = np.full(len(self.train), 1 / len(self.train))
+        self._total: Any = 0.0
+        self._centre, self._scale = 0.0, 1.0
+
+    def next_job(self) -> Job:
+        job = Job(self._params, derive_seed(self._seed, MEMBER_SEED, len(self.jobs)), self.train)
+        job = replace(job, label=f"member_{len(self.jobs)}")
+        if not self.jobs:
+            return job
+        if self._predictor.task != "regression":
+            if _takes_weights(self.outcomes[0].model):
+                return replace(job, weights=self._emphasis * len(self.train))
+            generator = np.random.default_rng(job.seed)
+            return replace(
+                job, train=generator.choice(self.train, len(self.train), p=self._emphasis)
+            )
+        residuals = self._predictor.targets()[self.train] - self._total[: len(self.train)]
+        # Standardised, since a network with settings made for the targets learns small ones badly.
+        self._centre = residuals.mean(0)
+        self._scale = float((residuals - self._centre).std()) or 1.0
+        targets = np.zeros(self._predictor.targets().shape)
+        targets[self.train] = (residuals - self._centre) / self._scale
+        return replace(
+            job, targets=targets.reshape(np.asarray(self._predictor.runner.data.targets).shape)
+        )
+
+    def add(self, job: Job, outcome: Outcome) -> None:
+        predictor, trained = self._predictor, len(self.train)
+        own = predictor.calibrated(job, outcome, self._rows)
+        targets, task = predictor.targets()[self._rows], predictor.task
+        if task == "regression":
+            shrinkage = self._shrinkage if self.jobs else 1.0
+            self.weights.append(shrinkage * self._scale)
+            self.offsets.append(shrinkage * self._centre + np.zeros(own.shape[1:]))
+        else:
+            self.weights.append(self._reweigh(own[:trained], targets[:trained]))
+            self.offsets.append(0.0)
+        self.jobs.append(job)
+        self.outcomes.append(outcome)
+        self._total = self._total + self._share(len(self.jobs) - 1, own)
+        whole = self._whole(self._total, len(self.jobs))
+        self.metric = EnsembleMetric(predictor.setup.monitor, task)
+        self.train_scores.append(self.metric.score(whole[:trained], targets[:trained]))
+        self.validated.append(whole[trained:])
+        self.losses.append(self.metric.sign * self.metric.score(whole[trained:], targets[trained:]))
+        self.is_broken = not np.isfinite(whole).all()
+        self._choose(targets[trained:])
+
+    def last_round(self, patience: int | None) -> int:
+        """The one at which to give up, unless validation gets better by then."""
+        if patience is not None:
+            return self.best + patience
+        is_regression = self._predictor.task == "regression"
+        return self.kept + (_PATIENCE if is_regression else max(_VOTING_PATIENCE, self.kept))
+
+    def predictions(self, rows: Rows, part: str) -> np.ndarray:
+        """Of the members that are kept."""
+        pairs = list(zip(self.jobs, self.outcomes, strict=True))[: self.kept]
+        each = (self._predictor.calibrated(*pair, rows, part) for pair in pairs)
+        return self._whole(sum(self._share(*numbered) for numbered in enumerate(each)), self.kept)
+
+    def _choose(self, targets: np.ndarray) -> None:
+        """Votes seldom overfit and validation is noisy, so only a clear loss drops later rounds."""
+        losses = np.nan_to_num(self.losses, nan=np.inf, posinf=np.inf)
+        self.kept = self.best = int(losses.argmin()) + 1
+        if self._predictor.task != "regression" and self.best < len(losses):
+            units = self._predictor.setup.splitter.units(self.validation)
+            best = self.metric.estimate(self.validated[self.best - 1], targets, units)
+            margin = np.nan_to_num(best.high - best.low) * _MARGIN
+            self.kept = int(np.flatnonzero(losses <= losses.min() + margin)[-1]) + 1
+
+    def _share(self, member: int, predictions: np.ndarray) -> np.ndarray:
+        if (task := self._predictor.task) != "regression":
+            predictions = row_scores.as_votes(torch.from_numpy(predictions), task).numpy()
+        return self.weights[member] * predictions + self.offsets[member]
+
+    def _whole(self, total: Any, members: int) -> np.ndarray:
+        return (
+            total if self._predictor.task == "regression" else total / sum(self.weights[:members])
+        )
+
+    def _reweigh(self, probabilities: np.ndarray, targets: np.ndarray) -> float:
+        task = self._predictor.task
+        if targets.ndim > 1:
+            raise ValueError("Boosting needs one class for each row, not several labels.")
+        wrong = row_scores.row_errors(probabilities, targets, task).numpy()
+        least = 0.5 / len(wrong)
+        error = float(np.clip(self._emphasis @ wrong, least, 1 - least))
+        classes = probabilities.shape[1] if task == "multiclass" else 2
+        weight = self._shrinkage * float(np.log((1 - error) / error * (classes - 1)))
+        # A member no better than chance gets next to no say, and the next starts afresh.
+        self._emphasis = self._emphasis * np.exp(weight * wrong) if weight > 0 else 1 + 0 * wrong
+        self._emphasis /= self._emphasis.sum()
+        return max(weight, 1e-9)
+
+
+def grow(
+    chains: Sequence[Chain], members: int, patience: int | None
+) -> tuple[list[Job], list[Outcome]]:
+    """Add members to all the chains, a round at a time. Gives every job with its outcome."""
+    runner, growing = chains[0]._predictor.runner, list(chains)
+    every_job, every_outcome = [], []
+    while growing:
+        jobs = [chain.next_job() for chain in growing]
+        outcomes = runner.with_models(jobs, runner.run(jobs))
+        every_job += jobs
+        every_outcome += outcomes
+        for chain, job, outcome in zip(list(growing), jobs, outcomes, strict=True):
+            if not outcome.error:
+                chain.add(job, outcome)
+            has_ended = len(chain.jobs) >= members or outcome.error or chain.is_broken
+            if has_ended or len(chain.jobs) >= chain.last_round(patience):
+                chain.kept = chain.kept if patience is None else chain.best
+                growing.remove(chain)
+    return every_job, every_outcome
+
+
+def _takes_weights(model: Any) -> bool:
+    return is_estimator(model) and has_fit_parameter(model, "sample_weight")

@@ -1,0 +1,1 @@
+"""Cross-validation, and the diagnostics that are made from repeated fits."""
