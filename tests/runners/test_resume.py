@@ -219,6 +219,107 @@ def test_an_edit_anywhere_in_the_script_is_noticed(owner, name, value, monkeypat
         run()
 
 
+class FromTheEnvironment(Net):
+    def training_step(self, batch, batch_idx):
+        is_late = self.current_epoch >= 7
+        return super().training_step(batch, batch_idx) * (
+            float(os.environ["LATE"]) if is_late else 1
+        )
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), float(Path("rate").read_text()))
+        drop = torch.optim.lr_scheduler.StepLR(optimizer, int(os.environ["DROP"]))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": drop, "interval": "step"}}
+
+
+@pytest.mark.parametrize("change", ["file", "LATE", "DROP"])
+def test_a_change_that_no_source_shows_is_noticed(change, monkeypatch):
+    Path("rate").write_text("0.1")
+    monkeypatch.setenv("LATE", "1")
+    monkeypatch.setenv("DROP", "25")
+    run = partial(cross_validate, FromTheEnvironment, folder="study", trainer={"max_epochs": 9})
+    assert run().mean == run().mean
+    if change == "file":
+        Path("rate").write_text("0.11")
+    else:
+        monkeypatch.setenv(change, "125")
+    with pytest.raises(ValueError, match="the model"):
+        run()
+
+
+def test_files_that_a_collate_function_opens_are_part_of_the_data():
+    def collate(rows):
+        return torch.load("pixels.pt")[rows], torch.from_numpy(labels[rows])
+
+    inputs, labels = table()
+    torch.save(torch.from_numpy(inputs), "pixels.pt")
+    options = {"loader": {"collate_fn": collate}, "labels": labels, "folder": "study"}
+    cross_validate(data=list(range(90)), **options)
+    torch.save(torch.from_numpy(one_value_changed()[0]), "pixels.pt")
+    with pytest.raises(ValueError, match="the data"):
+        cross_validate(data=list(range(90)), **options)
+
+
+def test_harmless_changes_go_through(trained):
+    class Reworded(Net):
+        """The same network, under another name and with a note."""
+
+        def forward(self, rows):
+            self.note = "unused"
+            return self.net(rows)
+
+    def options(verbose, **others):
+        return {"callbacks": [ol.DivergenceEarlyStopping(verbose=verbose)], **others}
+
+    first = cross_validate(folder="study", trainer=options(True))
+    trained.clear()
+    again = cross_validate(Reworded, folder="study", trainer=options(False, log_every_n_steps=3))
+    assert (again.mean, trained) == (first.mean, [])
+
+
+def test_a_study_that_started_on_an_empty_folder_does_not_join_another():
+    def progress(*arguments):
+        monkeypatch.undo()
+        cross_validate(partial(Net, hidden=5), folder=Path("study").resolve())
+        return run_tasks(*arguments)
+
+    run_tasks, monkeypatch = Workers.run, pytest.MonkeyPatch()
+    monkeypatch.setattr(Workers, "run", progress)
+    with pytest.raises(ValueError, match="the model"):
+        cross_validate(folder="study")
+    other = partial(cross_validate, partial(Net, hidden=5))
+    assert other(folder="study").mean == pytest.approx(other().mean)
+
+
+class Centred(Net):
+    def on_train_start(self):
+        mean = next(iter(self.trainer.train_dataloader))[0].mean(0)
+        self._kept = self.hold(mean)
+
+    def forward(self, inputs):
+        return self.net(inputs - torch.as_tensor(self.unpack(getattr(self, "_kept", None))))
+
+
+def centred(hold, unpack):
+    methods = {"hold": hold, "unpack": lambda kept: 0 if kept is None else unpack(kept)}
+    return type("Held", (Centred,), {name: staticmethod(x) for name, x in methods.items()})
+
+
+def test_arrays_and_private_attributes_are_stored(trained):
+    make_model = centred(lambda mean: {"mean": [mean.numpy()]}, lambda kept: kept["mean"][0])
+    first = cross_validate(make_model, folder="study").predictions
+    trained.clear()
+    np.testing.assert_array_equal(cross_validate(make_model, folder="study").predictions, first)
+    assert not trained
+
+
+def test_a_model_that_cannot_be_stored_is_said_so_and_fitted_again():
+    make_model = centred(lambda mean: Namespace(mean=mean), lambda kept: kept.mean)
+    with pytest.warns(ol.OverfitWarning, match="only its scores are saved"):
+        first = cross_validate(make_model, folder="study").predictions
+    np.testing.assert_array_equal(cross_validate(make_model, folder="study").predictions, first)
+
+
 def test_damaged_and_foreign_files_are_named():
     cross_validate(folder="study")
     job = next(Path("study/jobs").iterdir())

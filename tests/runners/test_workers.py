@@ -1,6 +1,7 @@
 """Jobs in other processes give what they give in this one."""
 
 import os
+import tempfile
 
 import joblib
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from overfit_lightning.runners.devices import claim_device
 from overfit_lightning.runners.workers import _Parcel
 from tests.support.studied import Net, cross_validate, search, table
 
@@ -88,3 +90,24 @@ def test_jobs_are_spread_over_the_gpus():
     count = torch.cuda.device_count()
     result = cross_validate(Placed, cv=2 * count, n_jobs=2, trainer={"accelerator": "cuda"})
     assert {model.gpu for model in result.models} == set(range(count))
+
+
+def test_each_worker_keeps_one_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    gpus, claimed = [torch.device("cuda", index) for index in range(2)], []
+    for process in (11, 11, 12, 11, 13, 12):
+        monkeypatch.setattr(os, "getpid", lambda process=process: process)
+        claimed.append(claim_device("study", gpus).index)
+    assert claimed == [0, 0, 1, 0, 0, 1]
+
+
+@pytest.mark.gpu
+def test_seeds_reach_the_gpu_and_the_callers_stream_comes_back():
+    torch.cuda.manual_seed(5)
+    before, trainer = torch.cuda.get_rng_state(), {"accelerator": "cuda", "devices": 1}
+    scores = [
+        cross_validate(params={"dropout": 0.5}, trainer=trainer, runner="trainer").mean
+        for _ in range(2)
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-5)
+    assert torch.equal(torch.cuda.get_rng_state(), before)

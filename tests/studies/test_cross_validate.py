@@ -151,9 +151,13 @@ def test_each_job_gets_its_own_copy_of_a_backbone_that_all_are_handed(runner):
     assert "forward" not in vars(backbone[1])
 
 
-def test_each_job_logs_to_a_folder_of_its_own():
-    cross_validate(cv=2, trainer={"logger": CSVLogger("logs", version=0)})
-    assert len(list(Path("logs").rglob("metrics.csv"))) == 2
+def test_each_job_logs_its_own_checks_under_its_setting_and_fold():
+    trainer = {"logger": CSVLogger("logs", version=0)}
+    for _ in range(2):
+        cross_validate(cv=2, trainer=trainer, params={"lr": 0.05}, validation_size=0.2)
+    logs = sorted(Path("logs/lightning_logs/lr=0.05").glob("*/metrics.csv"))
+    assert {log.parent.name for log in logs} == {"fold_0", "fold_1", "fold_0-v1", "fold_1-v1"}
+    assert [len(ol.read_log(log)) for log in logs] == [3] * 4
 
 
 def test_time_order_reaches_the_inner_split():

@@ -17,15 +17,13 @@ from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.intervals import SHARED_TRAINING_ROWS, Estimate
 from overfit_lightning.scoring.selection import cross_fitted_losses
-from overfit_lightning.studies.ensembles.boosting_rounds import Chain, grow
+from overfit_lightning.studies.ensembles.boosting_rounds import SHRINKAGE, Chain, grow
 from overfit_lightning.studies.ensembles.ensemble import Ensemble
 from overfit_lightning.studies.ensembles.metric import metric_name
 from overfit_lightning.studies.folds import BLOCKS
 from overfit_lightning.studies.options import with_study_options
 from overfit_lightning.studies.predictions import StudyPredictor
 from overfit_lightning.studies.result import HELD, StudyResult, how_it_ran
-
-SHRINKAGE = 0.5
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -74,7 +72,7 @@ def boosting(
     dataset: Any,
     members: int = 20,
     *,
-    shrinkage: float = SHRINKAGE,
+    shrinkage: float | None = None,
     patience: int | None = None,
     holdout: float = 0.2,
     params: Mapping[str, Any] | None = None,
@@ -82,12 +80,13 @@ def boosting(
     task: TaskKind | None = None,
     **options: Unpack[StudyOptions],
 ) -> Boosting:
-    """Fit models in turn: on rows resampled by the errors so far, or on the residuals of values.
+    """Fit models in turn: on rows weighted by the errors so far, or on the residuals of values.
 
     Args:
         make_model: As for :func:`cross_validate`, as are the arguments not named here.
         members: The most rounds.
-        shrinkage: Scales each round's step. Less is slower and overfits later.
+        shrinkage: Scales each round's step. Less is slower and overfits later. By default 1 for a
+            classifier that takes sample weights, as in AdaBoost, and otherwise 0.5.
         patience: Stop after this many rounds without a better validation score, and keep the best
             round. By default it goes on until validation has clearly been worse for a while.
         holdout: The share of the rows to validate the rounds on.
@@ -96,12 +95,13 @@ def boosting(
     if patience is not None:
         require_count("patience", patience)
     metric_name(options.get("monitor"))  # refused before any work
-    require_number("shrinkage", shrinkage, 1e-6, 1)
+    if shrinkage is not None:
+        require_number("shrinkage", shrinkage, 1e-6, 1)
     runner = JobRunner(make_model, dataset, **options)
     predictor = StudyPredictor(runner, predict, task)
     predictor.require_one_scaling("Boosting")
     chain = Chain(predictor, runner.splitter.rows, params, shrinkage, runner.seed, holdout)
-    settings = {"members": members, "shrinkage": shrinkage, "patience": patience}
+    settings = {"members": members, "shrinkage": shrinkage or SHRINKAGE, "patience": patience}
     with runner.study("boosting", members, **settings, holdout=holdout, params=params):
         jobs, outcomes = grow([chain], members, patience)
     kept, task = chain.kept, predictor.task

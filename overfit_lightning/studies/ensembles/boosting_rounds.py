@@ -15,9 +15,10 @@ from overfit_lightning.studies.ensembles.metric import EnsembleMetric
 from overfit_lightning.studies.folds import MEMBER_SEED
 from overfit_lightning.studies.predictions import StudyPredictor
 
-_PATIENCE, _VOTING_PATIENCE = 5, 10
-# As a share of the best round's interval, which is four standard errors wide.
-_MARGIN = 0.25
+SHRINKAGE = 0.5
+# Weighted stumps can be worse for dozens of rounds on their way up, and are cheap.
+_PATIENCE, _WEIGHTED_PATIENCE = 5, 50
+_LEAST_MARGIN_ROWS = 2
 
 
 class Chain:
@@ -40,12 +41,12 @@ class Chain:
         predictor: StudyPredictor,
         rows: Rows,
         params: Mapping[str, Any] | None,
-        shrinkage: float,
+        shrinkage: float | None,
         seed: int,
         holdout: float = DEFAULT_VALIDATION_SIZE,
     ) -> None:
         self._predictor, self._params, self._seed = predictor, dict(params or {}), seed
-        self._shrinkage = shrinkage
+        self._given_shrinkage, self._weighs_rows = shrinkage, False
         self.train, self.validation = predictor.runner.splitter.holdout(rows, holdout, seed)
         self.jobs: list[Job] = []
         self.outcomes: list[Outcome] = []
@@ -60,13 +61,18 @@ class Chain:
         self._total: Any = 0.0
         self._centre, self._scale = 0.0, 1.0
 
+    @property
+    def _shrinkage(self) -> float:
+        """Resampling and residuals are noisier than weights, and gain from shorter steps."""
+        return self._given_shrinkage or (1.0 if self._weighs_rows else SHRINKAGE)
+
     def next_job(self) -> Job:
         job = Job(self._params, derive_seed(self._seed, MEMBER_SEED, len(self.jobs)), self.train)
         job = replace(job, label=f"member_{len(self.jobs)}")
         if not self.jobs:
             return job
         if self._predictor.task != "regression":
-            if _takes_weights(self.outcomes[0].model):
+            if self._weighs_rows:
                 return replace(job, weights=self._emphasis * len(self.train))
             generator = np.random.default_rng(job.seed)
             return replace(
@@ -86,6 +92,7 @@ class Chain:
         predictor, trained = self._predictor, len(self.train)
         own = predictor.calibrated(job, outcome, self._rows)
         targets, task = predictor.targets()[self._rows], predictor.task
+        self._weighs_rows = task != "regression" and _takes_weights(outcome.model)
         if task == "regression":
             shrinkage = self._shrinkage if self.jobs else 1.0
             self.weights.append(shrinkage * self._scale)
@@ -108,8 +115,9 @@ class Chain:
         """The one at which to give up, unless validation gets better by then."""
         if patience is not None:
             return self.best + patience
-        is_regression = self._predictor.task == "regression"
-        return self.kept + (_PATIENCE if is_regression else max(_VOTING_PATIENCE, self.kept))
+        if self._predictor.task == "regression":
+            return self.kept + _PATIENCE
+        return self.kept + max(self.kept, _WEIGHTED_PATIENCE if self._weighs_rows else _PATIENCE)
 
     def predictions(self, rows: Rows, part: str) -> np.ndarray:
         """Of the members that are kept."""
@@ -124,7 +132,8 @@ class Chain:
         if self._predictor.task != "regression" and self.best < len(losses):
             units = self._predictor.setup.splitter.units(self.validation)
             best = self.metric.estimate(self.validated[self.best - 1], targets, units)
-            margin = np.nan_to_num(best.high - best.low) * _MARGIN
+            # A perfect score has no spread, and is no surer for that.
+            margin = max(np.nan_to_num(best.high - best.low) / 2, _LEAST_MARGIN_ROWS / len(targets))
             self.kept = int(np.flatnonzero(losses <= losses.min() + margin)[-1]) + 1
 
     def _share(self, member: int, predictions: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -77,7 +78,7 @@ class _Sampled:
             raise ModuleNotFoundError("A sampler needs Optuna: pip install optuna.") from error
         if isinstance(sampler, str) and sampler in _SAMPLERS:
             sampler = getattr(optuna.samplers, _SAMPLERS[sampler])
-        sampler = sampler(seed=seed) if isinstance(sampler, type) else copy.deepcopy(sampler)
+        sampler = sampler(seed=seed) if isinstance(sampler, type) else _copied(sampler)
         if not isinstance(sampler, optuna.samplers.BaseSampler):
             raise ValueError(f"`sampler` must be 'tpe' or an Optuna sampler, got {sampler!r}.")
         self._optuna, self._grid, self.count = optuna, grid, trials
@@ -134,6 +135,13 @@ class _Axis(NamedTuple):
     name: str
     distribution: Any
     value_of: Callable[[Any], Any]
+
+
+def _copied(sampler: Any) -> Any:
+    """The user's own stays unused, so that it proposes the same again. Some hold a lock."""
+    held = getattr(sampler, "__dict__", {}).values()
+    locks = {id(x): threading.Lock() for x in held if isinstance(x, type(threading.Lock()))}
+    return copy.deepcopy(sampler, locks)
 
 
 def _checked(grid: Any) -> Params:

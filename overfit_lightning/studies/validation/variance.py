@@ -18,7 +18,6 @@ from overfit_lightning.runners.predict import Predict
 from overfit_lightning.scoring.decomposition import Decomposition, Loss, decompose
 from overfit_lightning.scoring.intervals import mean_of_rows
 from overfit_lightning.studies.ensembles.bagging import bag_jobs, finished
-from overfit_lightning.studies.ensembles.boosting import SHRINKAGE
 from overfit_lightning.studies.ensembles.boosting_rounds import Chain, grow
 from overfit_lightning.studies.ensembles.metric import metric_name
 from overfit_lightning.studies.final_split import set_test_aside
@@ -168,7 +167,7 @@ def _fit_each(
     """The test predictions of what each sample gives, and every job with its outcome."""
     runner = predictor.runner
     if ensemble == "boosting":
-        chains = [Chain(predictor, x.train, x.params, SHRINKAGE, x.seed) for x in samples]
+        chains = [Chain(predictor, x.train, x.params, None, x.seed) for x in samples]
         jobs, outcomes = grow(chains, members, None)
         return np.stack([x.predictions(test_rows, TEST) for x in chains if x.jobs]), jobs, outcomes
     bags = [
