@@ -31,7 +31,12 @@ from overfit_lightning.runners.devices import devices_for
 from overfit_lightning.runners.job import Job, Outcome, Watched, last_line, settings_key
 from overfit_lightning.runners.options import require_factory, require_options
 from overfit_lightning.runners.setup import Setup, is_estimator
-from overfit_lightning.runners.sharing import SharedConfig, shared_paths, unshare
+from overfit_lightning.runners.sharing import (
+    SharedConfig,
+    require_nothing_shared_later,
+    shared_paths,
+    unshare,
+)
 from overfit_lightning.runners.short_fit import Batches
 from overfit_lightning.runners.sklearn_runner import ACCURACY
 from overfit_lightning.runners.store.saved_study import SavedStudy
@@ -265,6 +270,7 @@ class JobRunner:
             shared = shared_paths(model, reseeded)
             self.amend(shared=self.setup.shared | shared)
             unshare(model, shared)
+            require_nothing_shared_later(model, reseeded)
             self._prepare_for(model, job)
         route = route_of(self.setup, job, model, self._choice)
         if self._choice == "stacked" and route.runner != "stacked":

@@ -2,18 +2,24 @@
 
 import copy
 from collections.abc import Container, Hashable, Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map
 
+from overfit_lightning.engine.isolation.kinds import Kind, kind_of
 from overfit_lightning.engine.isolation.snapshot import Snapshot
+from overfit_lightning.engine.layers import tensors_of
 from overfit_lightning.engine.weights.samples import is_dense
+from overfit_lightning.hosts.namespaces import overrides
+from overfit_lightning.runners.trial import FAILURES, attempt, undone, without_a_trainer
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
-_LARGEST_SETTING = 1000
+_LARGEST_SETTING, _DEEPEST = 1000, 2
 
 
 def shared_paths(one: nn.Module, other: nn.Module) -> set[str]:
@@ -35,19 +41,43 @@ def unshare(module: nn.Module, paths: Container[str]) -> None:
             table[name] = tree_map(lambda x: _own(x, copies), table[name])
 
 
-def _own(value: Any, copies: dict[int, Any]) -> Any:
-    if id(value) not in copies and isinstance(value, nn.Parameter) and is_dense(value):
+def require_nothing_shared_later(one: Any, other: Any) -> None:
+    """What ``setup`` attaches cannot be copied for it, since it runs again before each score."""
+    hooks = [hook for hook in ("setup", "configure_model") if overrides(one, hook)]
+    learning = []
+    with suppress(*FAILURES), undone(one, other) if hooks else nullcontext():
+        for model in (one, other) if hooks else ():
+            with without_a_trainer(model):
+                attempt(model.setup, "fit")
+                attempt(model.configure_model)
+        theirs = {mark for x in tensors_of(other).values() for mark in _marks(x)}
+        changing = [(name, x) for name, x in one.named_parameters() if x.requires_grad]
+        norms = ((k, x) for k, x in one.named_modules() if isinstance(x, _BatchNorm) and x.training)
+        changing += [(name, norm.running_mean) for name, norm in norms]
+        learning = [name for name, x in changing if theirs & _marks(x)]
+    if learning:
+        raise ValueError(
+            f"The module's {' or '.join(hooks)} gives every job the same {learning[0]}, so one "
+            "fold would learn from another's rows. Attach it in __init__, where it is copied."
+        )
+
+
+def _own(value: Any, copies: dict[int, Any], depth: int = _DEEPEST) -> Any:
+    if id(value) in copies or not _marks(value, depth):
+        return copies.get(id(value), value)
+    if isinstance(value, nn.Parameter) and is_dense(value):
         # Through a plain tensor, since only a copy of that keeps views on one storage.
         plain = copy.deepcopy(value.detach(), copies)
         copy.deepcopy(value, copies).data = plain
-    return (
-        copy.deepcopy(value, copies)
-        if isinstance(value, Tensor | np.ndarray | nn.Module)
-        else value
-    )
+    if isinstance(value, Tensor | np.ndarray | nn.Module):
+        return copy.deepcopy(value, copies)
+    holder = copies[id(value)] = copy.copy(value)
+    vars(holder).update(tree_map(lambda x: _own(x, copies, depth - 1), vars(value)))
+    return holder
 
 
-def _marks(value: Any) -> set[Hashable]:
+def _marks(value: Any, depth: int = _DEEPEST) -> set[Hashable]:
+    """Of the layers and memory in it, or in the objects that hold them, but for datasets."""
     marks: set[Hashable] = set()
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor) and is_dense(leaf) and leaf.numel():
@@ -56,6 +86,8 @@ def _marks(value: Any) -> set[Hashable]:
             marks.add(leaf.ctypes.data)
         elif isinstance(leaf, nn.Module | Tensor):
             marks.add(("object", id(leaf)))
+        elif depth and kind_of(type(leaf)) is Kind.STATE:  # type: ignore[arg-type]
+            marks |= _marks(getattr(leaf, "__dict__", ()), depth - 1)
     return marks
 
 

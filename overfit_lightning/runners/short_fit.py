@@ -1,4 +1,4 @@
-"""A real fit of one batch an epoch, which shows what a module does without running a job."""
+"""A real fit of a few batches, which shows what a module does without running a job."""
 
 import copy
 from collections import defaultdict
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from overfit_lightning.engine.isolation.randomness import private_randomness, seed_streams
 from overfit_lightning.engine.layers import tensors_of
 from overfit_lightning.engine.measure.step_values import as_scalar, returned_loss
-from overfit_lightning.engine.measure.train_sample import copied
+from overfit_lightning.engine.measure.train_sample import bytes_in, copied
 from overfit_lightning.engine.weights.samples import sample_of
 from overfit_lightning.hosts.namespaces import Callback
 from overfit_lightning.hosts.patches import notice_reads_of_validation
@@ -30,31 +30,29 @@ _KEPT_OPTIONS = (
     *("gradient_clip_val", "gradient_clip_algorithm"),
 )
 _WORKER_OPTIONS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
-_LATER_STEPS, _LATER_STRIDE = 5000, 100
+_LATER_STEPS, _LATER_STRIDE, _MOST_BYTES = 5000, 100, 2**26
 
 
 @dataclass(frozen=True)
 class Batches:
-    """One batch to train on and another to validate, and the data module that they came from."""
+    """A few batches to train on, one to validate, and the data module that they came from."""
 
-    train: Any
+    train: list[Any]
     validation: Any
     datamodule: Any = None
 
     @classmethod
-    def of(cls, setup: Setup, job: Job, model: nn.Module) -> "Batches":
+    def of(cls, setup: Setup, job: Job, model: nn.Module, most: int = 1) -> "Batches":
         """All are from the job's training rows."""
         job, rows = replace(job, columns=None, targets=None), job.train
         with private_randomness(setup.device):
             if setup.data.factory is not None:
-                datamodule, *loaders = opened(setup, job, model, rows, rows[len(rows) // 2 :])
-                return cls(*(_first(loader) for loader in loaders), datamodule)  # type: ignore[call-arg]
+                datamodule, train, scored = opened(setup, job, model, rows, rows[len(rows) // 2 :])
+                return cls(_first(train, most), _first(scored, 1)[0], datamodule)
             options = {k: x for k, x in setup.loader.items() if k not in _WORKER_OPTIONS}
             setup = replace(setup, loader=options)
-            last = rows[-setup.batch_size_of(job) :]
-            return cls(
-                _first(setup.train_loader(job, rows, model)), _first(setup.score_loader(job, last))
-            )
+            scored = setup.score_loader(job, rows[-setup.batch_size_of(job) :])
+            return cls(_first(setup.train_loader(job, rows, model), most), _first(scored, 1)[0])
 
 
 @dataclass
@@ -88,7 +86,7 @@ def short_fit(
     course, given = Course(), setup.trainer_options(job)
     options = {name: given[name] for name in _KEPT_OPTIONS if name in given}
     options |= {"callbacks": callbacks or [], "logger": bool(given.get("logger")) and DummyLogger()}
-    train, validation = _Repeated(batches.train), _Repeated(batches.validation)
+    train, validation = _Loader(batches.train), _Loader([batches.validation])
     try:
         with private_randomness(setup.device), quiet_lightning():
             model = setup.build(job)
@@ -110,22 +108,26 @@ def short_fit(
     return course
 
 
-def _first(loader: Any) -> Any:
-    [batch] = islice(loader[0] if isinstance(loader, list) else loader, 1)
-    return batch
+def _first(loader: Any, most: int) -> list[Any]:
+    batches: list[Any] = []
+    for batch in islice(loader[0] if isinstance(loader, list) else loader, most):
+        batches.append(batch)
+        if bytes_in(batches) > _MOST_BYTES:
+            break
+    return batches
 
 
-class _Repeated:
-    """A loader of one batch, which a step may edit."""
+class _Loader:
+    """Serves copies, since a step may edit its batch."""
 
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
+    def __init__(self, batches: list[Any]) -> None:
+        self._batches = batches
 
     def __len__(self) -> int:
-        return 1
+        return len(self._batches)
 
     def __iter__(self) -> Any:
-        yield copied(self._batch)
+        return map(copied, self._batches)
 
 
 class _Observer(Callback):
@@ -136,6 +138,8 @@ class _Observer(Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._numbers["first weights"] += _sizes(module)
+        for config in trainer.lr_scheduler_configs:
+            self._note_numbers(vars(config.scheduler) | {"frequency": config.frequency})
         if self._rewinds_every:
             trained = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
             self._first = [(x, x.detach().clone()) for x in trained if x.requires_grad]
@@ -157,6 +161,9 @@ class _Observer(Callback):
         if self._first:
             moves = sum(float((x.detach() - first).norm()) ** 2 for x, first in self._first)
             self._numbers["updates"].append(moves**0.5)
+            if len(self._numbers["updates"]) % (self._rewinds_every or 1) == 0:
+                for weight, first in self._first:
+                    weight.data.copy_(first)
 
     def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         if (loss := returned_loss(outputs)) is not None:
@@ -171,8 +178,6 @@ class _Observer(Callback):
         done = trainer.current_epoch + 1
         self._numbers["epochs"] = [done]
         trainer.should_stop |= done >= self._epochs
-        for weight, first in self._first if done % (self._rewinds_every or 1) == 0 else ():
-            weight.data.copy_(first)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._numbers["last weights"] += [] if self._rewinds_every else _sizes(module)
@@ -191,10 +196,21 @@ class _Observer(Callback):
 
     def _note_settings(self, trainer: Any) -> None:
         for group in (x for optimizer in trainer.optimizers for x in optimizer.param_groups):
-            for name, value in group.items():
-                values = value if isinstance(value, tuple) else [value]
-                if all(type(x) in (int, float, bool, Tensor) for x in values):
-                    self._numbers[f"setting: {name}"] += map(float, values)
+            self._note_numbers(group)
+
+    def _note_numbers(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            values = value if isinstance(value, tuple | list) else [value]
+            if (
+                name[0] != "_"
+                and values
+                and all(type(x) in (int, float, bool) or _is_scalar(x) for x in values)
+            ):
+                self._numbers[f"setting: {name}"] += map(float, values)
+
+
+def _is_scalar(value: Any) -> bool:
+    return type(value) is Tensor and not value.ndim
 
 
 @torch.no_grad()

@@ -113,6 +113,8 @@ def _finished(setup: Setup, job: Job, outcome: Outcome) -> Outcome:
         weights = (x for x in model.eval().parameters() if not nn.parameter.is_lazy(x))
         size = sum(weight.numel() for weight in weights if weight.requires_grad)
         outcome = _with_scorer(setup, job, outcome)
+        if setup.data.names and job.columns is None:  # as an estimator notes them
+            vars(model)["feature_names_in_"] = list(setup.data.names)
     else:
         size = estimator_size(model)
     return replace(outcome, size=size, model=model if job.keeps_model else None)

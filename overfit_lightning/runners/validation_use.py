@@ -69,7 +69,7 @@ def _steps_touch_nothing(model: Any, batches: Batches) -> bool:
     """Neither asks for the Trainer, and validation leaves the module as it was."""
     is_untouched = False
     with suppress(*FAILURES), undone(model), without_a_trainer(model), torch.no_grad():
-        step_of(model, "training_step")(copied(batches.train), 0)
+        step_of(model, "training_step")(copied(batches.train[0]), 0)
         before = python_state_of(model.eval()), [x.clone() for x in model.buffers()]
         step_of(model, "validation_step")(copied(batches.validation), 0)
         is_same = python_state_of(model) == before[0]

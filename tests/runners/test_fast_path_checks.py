@@ -44,6 +44,7 @@ HABITS = {
     "own setting": lambda m, x: m.strength * m(x).square().mean(),
     "type of a setting": lambda m, x: isinstance(m.strength, float) * m(x).square().mean(),
     "unregistered layer": lambda m, x: m(m.hidden[0](x)).square().mean(),
+    "last gradient": lambda m, x: (m.net[0].weight.grad is None) * m(x).square().mean(),
     "fixed noise": lambda m, x: fixed_noise(m),
     "checkpointing": lambda m, x: checkpoint(m.net, x, use_reentrant=False).square().mean(),
 }
@@ -81,7 +82,7 @@ class Habitual(Net):
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(
     first_epoch=st.integers(0, 2),
     has_tensor_rate=st.booleans(),

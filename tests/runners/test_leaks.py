@@ -1,6 +1,7 @@
 """No job learns from another's rows, or changes what is the user's."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from sklearn.model_selection import GroupKFold, PredefinedSplit
 from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
 
 import overfit_lightning as ol
 from tests.support.studied import Net, Rows, Spy, cross_validate, numbered, search, table, tensors
@@ -47,8 +48,9 @@ class Lookup(Net):
         lambda x: x,
         lambda x: [x[:]],
         lambda x: x.numpy(),
+        lambda x: SimpleNamespace(weight=x),
     ],
-    ids=["embedding", "through an array", "attribute", "view in a list", "array"],
+    ids=["embedding", "through an array", "attribute", "view in a list", "array", "holder"],
 )
 def test_jobs_share_no_storage(hold, runner):
     users = torch.zeros(60, 3)
@@ -56,6 +58,36 @@ def test_jobs_share_no_storage(hold, runner):
     assert not users.any()
     assert result.table.loc["val_acc", "train"] == 1
     assert result.table.loc["val_acc", "held_out"] < 0.5
+
+
+def test_a_layer_that_setup_hands_to_every_job_is_refused():
+    backbone = nn.Linear(6, 12)
+
+    class Late(Net):
+        def setup(self, stage):
+            self.net[0] = backbone
+
+    with pytest.raises(ValueError, match=r"setup gives every job the same net\.0\.weight"):
+        cross_validate(Late)
+    backbone.requires_grad_(False)
+    assert not cross_validate(Late).failures
+
+
+def test_a_sampler_that_strays_into_the_validation_rows_is_refused():
+    class Straying(L.LightningDataModule):
+        def __init__(self, train_rows, val_rows):
+            super().__init__()
+            self.weights, self.val_rows = 1.0 + table(300)[1][train_rows], val_rows
+
+        def train_dataloader(self):
+            sampler = WeightedRandomSampler(self.weights, len(self.weights))
+            return DataLoader(tensors(300), 16, sampler=sampler)
+
+        def val_dataloader(self):
+            return DataLoader(Subset(tensors(300), self.val_rows), 16)
+
+    with pytest.raises(ValueError, match="train_dataloader serves"):
+        cross_validate(data=Straying, labels=table(300)[1])
 
 
 @pytest.mark.parametrize("ignored", ["train", "val"])

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
@@ -60,7 +61,7 @@ def killed_at(moment, work):
 def test_a_search_killed_at_20_points_resumes_to_the_same_result(trained):
     run = partial(search, space=SPACE, test=0.2, params={"dropout": 0.2}, trainer={"max_epochs": 1})
     expected, left = run(), set()
-    for moment in random.Random(0).sample(range(20, 100), 20):
+    for moment in random.Random(0).sample(range(20, 110), 20):
         assert killed_at(moment, partial(run, folder=f"study{moment}"))
         saved = len(list(Path(f"study{moment}").glob("jobs/*.pt")))
         trained.clear()
@@ -245,6 +246,36 @@ def test_a_change_that_no_source_shows_is_noticed(change, monkeypatch):
         monkeypatch.setenv(change, "125")
     with pytest.raises(ValueError, match="the model"):
         run()
+
+
+class Patient(Net):
+    plateau, stopping, first_step = 50, 50, 1000
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (1 + (self.global_step >= self.first_step))
+
+    def configure_callbacks(self):
+        return EarlyStopping("val_loss", patience=self.stopping)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=self.plateau)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+@pytest.mark.parametrize("name", ["plateau", "stopping", "first_step"])
+def test_a_change_that_acts_late_is_noticed(name, monkeypatch):
+    cross_validate(Patient, cv=2, folder="study")
+    monkeypatch.setattr(Patient, name, 7)
+    with pytest.raises(ValueError, match="the model"):
+        cross_validate(Patient, cv=2, folder="study")
+
+
+def test_a_change_to_what_a_scorer_is_given_is_noticed():
+    run = partial(cross_validate, folder="study", monitor="neg_log_loss")
+    run(predict=lambda model, batch: model(batch[0]))
+    with pytest.raises(ValueError, match="the model"):
+        run(predict=lambda model, batch: model(batch[0]) / 2)
 
 
 def test_files_that_a_collate_function_opens_are_part_of_the_data():

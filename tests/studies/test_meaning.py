@@ -63,6 +63,10 @@ def test_columns_go_by_name(make_model):
         with pytest.raises(ValueError, match="lacks the columns c"):
             model.predict(inputs.drop(columns="c"))
 
+    joined = ol.Ensemble(cross_validate(make_model, data).models)
+    np.testing.assert_allclose(joined.outputs(reordered(inputs)), joined.outputs(inputs))
+    np.testing.assert_allclose(joined.outputs(inputs.iloc[3]), joined.outputs(inputs)[3:4], 1e-5)
+
     chosen = ol.select_features(make_model, data, None, keep=2, method="forest", **options())
     np.testing.assert_array_equal(chosen.transform(reordered(inputs)), chosen.transform(inputs))
 

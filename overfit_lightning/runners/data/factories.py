@@ -2,15 +2,22 @@
 
 from collections.abc import Sized
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from overfit_lightning.engine.isolation.randomness import private_randomness
+from overfit_lightning.runners.data.overlap import is_mostly_among
 from overfit_lightning.runners.job import Job, Rows
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.store.describing import describe_contents
 from overfit_lightning.runners.trainer_runner import make_trainer, quiet_lightning
+from overfit_lightning.scoring.arrays import as_array
+
+_MOST_ROWS_COMPARED, _LEAKED_SHARE = 256, 0.35
 
 
 def opened(setup: Setup, job: Job, model: Any, train: Rows, validation: Rows) -> tuple[Any, ...]:
@@ -25,27 +32,41 @@ def opened(setup: Setup, job: Job, model: Any, train: Rows, validation: Rows) ->
 
 
 def require_rows_are_used(setup: Setup, job: Job, model: Any) -> None:
-    """Refuse a factory that serves the same for other rows, as one with splits of its own does."""
-    quarter = len(job.train) // 4
+    """Refuse a factory that serves other rows than it is given, as one with its own split does."""
+    count = min(len(job.train) // 4, _MOST_ROWS_COMPARED)
+    rows, problem = job.train[: 4 * count], None
 
-    def served(train: Rows, validation: Rows) -> list[Any]:
-        with private_randomness(setup.device):
-            return list(map(_outline, opened(setup, job, model, train, validation)[1:]))
+    def loaders(train: Rows, validation: Rows) -> tuple[Any, ...]:
+        return opened(setup, job, model, train, validation)[1:]
 
-    sides = []
-    # Whatever fails here fails in the job too, or only for want of rows.
-    with suppress(Exception):
-        one = served(job.train[: 3 * quarter], job.train[3 * quarter :])
-        other = served(job.train[: 2 * quarter], job.train[2 * quarter :])
-        sides = [
-            x for x, *pair in zip(("train", "val"), one, other, strict=True) if pair[0] == pair[1]
-        ]
-    if sides:
+    # Whatever fails here fails in the job too, or only for want of rows or of their order.
+    with suppress(Exception), private_randomness(setup.device):
+        one = list(map(_outline, loaders(rows[: 2 * count], rows[2 * count : 3 * count])))
+        other = list(map(_outline, loaders(rows[count : 3 * count], rows[3 * count :])))
+        for side, ours, theirs in zip(("train", "val"), one, other, strict=True):
+            if ours == theirs:
+                problem = problem or f"{side}_dataloader serves the same whatever rows it is given"
+        trained, scored = (_rows_in(x, 4 * count) for x in loaders(rows[count:], rows[:count]))
+        if not problem and is_mostly_among(scored, trained, scored, _LEAKED_SHARE):
+            problem = "train_dataloader serves rows that were given for validation"
+    if problem:
         raise ValueError(
-            f"The data module's {sides[0]}_dataloader serves the same whatever rows it is given, "
-            "so the folds would not be the ones that are reported. `dataset` must be a function "
-            "of (train_rows, val_rows) that builds its two loaders from those rows."
+            f"The data module's {problem}, so the folds would not be the ones that are reported. "
+            "`dataset` must be a function of (train_rows, val_rows) that builds its two loaders "
+            "from those rows."
         )
+
+
+def _rows_in(loader: Any, most: int) -> np.ndarray:
+    """A hash of each row that it serves."""
+
+    def rows(batch: Any) -> Any:
+        tensors = [x for x in tree_leaves(batch) if isinstance(x, Tensor) and x.ndim]
+        return (
+            hash(b"".join(as_array(x).tobytes() for x in row)) for row in zip(*tensors, strict=True)
+        )
+
+    return np.array(list(islice(chain.from_iterable(map(rows, loader)), most)))
 
 
 def _outline(loaders: Any) -> Any:

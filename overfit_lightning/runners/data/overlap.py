@@ -15,7 +15,7 @@ from overfit_lightning.runners.store.describing import describe_contents
 
 # Where rows repeat by nature, as in a table of a few categories, a test row may well equal one.
 _DISTINCT_SHARE, _FOUND_SHARE = 0.95, 0.5
-_ROWS_COMPARED = 16
+_ROWS_COMPARED, _FEWEST = 16, 12
 
 
 def is_training_data(test: Data, train: Data) -> bool:
@@ -27,8 +27,15 @@ def is_training_data(test: Data, train: Data) -> bool:
             return False
     if len(ours) == len(theirs) and (np.sort(ours) == np.sort(theirs)).all():
         return True
-    are_distinct = len(np.unique(theirs)) >= _DISTINCT_SHARE * len(theirs)
-    return are_distinct and bool(np.isin(ours, theirs).mean() > _FOUND_SHARE)
+    return is_mostly_among(ours, theirs, theirs, _FOUND_SHARE)
+
+
+def is_mostly_among(rows: np.ndarray, others: np.ndarray, sample: np.ndarray, share: float) -> bool:
+    """Of rows by their hashes. ``sample`` shows whether rows repeat by nature."""
+    are_distinct = len(sample) >= _FEWEST and len(np.unique(sample)) >= _DISTINCT_SHARE * len(
+        sample
+    )
+    return are_distinct and bool(np.isin(rows, others).mean() > share)
 
 
 def _row_marks(data: Data) -> np.ndarray | None:

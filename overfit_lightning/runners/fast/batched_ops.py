@@ -86,8 +86,13 @@ def _embedding(
     return torch.where(is_padding, vectors.detach(), vectors)
 
 
+def _gradient(_: Tensor) -> None:
+    raise NotStackable("a step reads a gradient")
+
+
 # torch hands over the options of the last two by keyword, however they were passed.
 _OWN: dict[Any, Callable[..., Tensor | None]] = {
+    Tensor.grad.__get__: _gradient,  # type: ignore[union-attr]
     F.linear: _linear,
     F.cross_entropy: _cross_entropy,
     F.embedding: _embedding,

@@ -65,7 +65,7 @@ def plain_step(
     own = {name: x.detach().clone() for name, x in tensors.items()}
     _write(tensors, start or {})
     try:
-        with with_dropout(model, dropout):
+        with _with_dropout(model, dropout):
             loss = loss_of(step_of(model, "training_step")(copied(batch), index))
             if loss is None:
                 raise NotStackable("training_step returns no loss")
@@ -80,7 +80,7 @@ def plain_step(
 
 
 @contextmanager
-def with_dropout(model: nn.Module, dropout: Dropout) -> Iterator[None]:
+def _with_dropout(model: nn.Module, dropout: Dropout) -> Iterator[None]:
     """And with nothing logged."""
     with Patches() as patches:
         patches.replace(model, "log", ignore)

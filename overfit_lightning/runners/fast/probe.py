@@ -1,20 +1,14 @@
-"""What a spare module's first steps show about the ways in which its job can be run."""
+"""What a spare module's first step shows about whether and how its job can be stacked."""
 
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from overfit_lightning.engine.layers import evaluating
-from overfit_lightning.engine.measure.train_sample import copied
 from overfit_lightning.runners.fast.member import Member
-from overfit_lightning.runners.fast.plain_step import plain_step, with_dropout
+from overfit_lightning.runners.fast.plain_step import plain_step
 from overfit_lightning.runners.fast.python_state import NotStackable, python_state_of
 from overfit_lightning.runners.fast.steps import has_separate_weights
-from overfit_lightning.runners.trial import attempt, step_of
 
 
 @dataclass(frozen=True)
@@ -57,30 +51,3 @@ def probe_for_a_stack(spare: Member) -> Probe:
         raise NotStackable("training_step changes the module's attributes")
     activations = sum(size for address, size in kept.items() if address not in weights)
     return Probe(layouts, activations, data_draws)
-
-
-def needs_global_randomness(spare: Member) -> bool:
-    """For anything but its dropout layers' masks, even if it puts the streams back afterwards."""
-    model, batch = spare.model, spare.first_batch()[0]
-    in_backward = Counter[bool]()
-
-    def note_call(_path: str, inputs: Tensor) -> Tensor:
-        # Activation checkpointing draws the masks again, from where the global stream stood.
-        in_backward[torch._C._current_graph_task_id() != -1] += 1
-        return inputs
-
-    with _Draws() as draws:
-        plain_step(model, batch, 0, note_call)
-        with evaluating(model), with_dropout(model, note_call), torch.no_grad():
-            attempt(step_of(model, "validation_step"), copied(batch), 0)
-    return draws.has_drawn or in_backward[True] > 0
-
-
-class _Draws(TorchDispatchMode):
-    has_drawn = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Attention is marked so whatever its rate, and draws through other operations if it does.
-        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in str(func)
-        self.has_drawn |= is_random
-        return func(*args, **kwargs or {})

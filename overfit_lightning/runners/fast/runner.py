@@ -13,7 +13,7 @@ from torch import nn
 from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.member import Member
 from overfit_lightning.runners.fast.plain_step import StepResult, plain_step
-from overfit_lightning.runners.fast.probe import needs_global_randomness, probe_for_a_stack
+from overfit_lightning.runners.fast.probe import probe_for_a_stack
 from overfit_lightning.runners.fast.python_state import (
     PythonState,
     ReadsSetting,
@@ -29,7 +29,8 @@ from overfit_lightning.runners.fast.threads import (
     may_run_beside_others,
     thread_count,
 )
-from overfit_lightning.runners.job import Job, Outcome, settings_key
+from overfit_lightning.runners.job import Job, Outcome
+from overfit_lightning.runners.scorers import is_scorer
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.trial import attempt
 
@@ -75,7 +76,6 @@ class FastRunner:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._device, self._threads = setup, setup.device, thread_count(setup.device)
-        self._is_self_contained: dict[Hashable, bool] = {}
         # For each single model that waits for a thread: a second build, and its first step.
         self._spares: dict[SingleModel, tuple[Member, StepResult]] = {}
 
@@ -225,16 +225,13 @@ class FastRunner:
         member = group.members[0]
         if _training_bytes(member.model) > _CPU_STACK_BYTES or not may_run_beside_others(member):
             return False
-        try:
-            if (key := settings_key(member.job.params)) not in self._is_self_contained:
-                spare = Member(self._setup, member.job)
-                self._is_self_contained[key] = not needs_global_randomness(spare)
-            if self._is_self_contained[key] and isinstance(group, SingleModel):
+        if isinstance(group, SingleModel):
+            try:
                 spare = Member(self._setup, member.job)
                 self._spares[group] = spare, plain_step(spare.model, spare.first_batch()[0], 0)
-        except (Exception, NotServed):
-            return False
-        return self._is_self_contained[key]
+            except (Exception, NotServed):
+                return False
+        return True
 
     def _is_as_built(self, group: Stack | SingleModel) -> bool:
         """Whether later builds have left its first step as it was. A stack checks that itself."""
@@ -245,10 +242,9 @@ class FastRunner:
         return now is not None and max(before.distances(now, 0)) < 1e-5
 
     def _pauses(self, wave: list[Stack | SingleModel]) -> bool:
-        """Saving a model builds and runs another, which no thread may be running beside."""
-        return self._setup.is_saved and any(
-            x.job.keeps_model for group in wave for x in group.members
-        )
+        """Saving a model or predicting takes the random streams, so the threads must end first."""
+        keeps_model = any(x.job.keeps_model for group in wave for x in group.members)
+        return (self._setup.is_saved and keeps_model) or is_scorer(self._setup.monitor)
 
 
 def _training_bytes(model: nn.Module) -> int:

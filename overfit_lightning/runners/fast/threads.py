@@ -4,14 +4,20 @@ A small operation gains little from being split over cores, but two groups side 
 double the work done. They must then leave the global random streams alone, which is checked.
 """
 
+import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from overfit_lightning.engine.isolation.randomness import RandomStreams
 from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.engine.patches import Patches
 from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.loop import ModelGroup, train_and_score
 from overfit_lightning.runners.fast.member import Member
@@ -22,6 +28,10 @@ Attempt = list[Outcome] | Exception | NotServed
 
 # Python's lock leaves little to gain from more.
 _MOST_THREADS = 4
+_REWINDS = (
+    *((torch, "set_rng_state"), (torch.random, "set_rng_state")),
+    *((random, "setstate"), (np.random, "set_state")),
+)
 
 
 class DrawsNumbers(NotServed):
@@ -75,7 +85,7 @@ def attempt_together(
             return error
 
     try:
-        with ThreadPoolExecutor(size) as pool:
+        with _noticing_rewinds(is_over.set), ThreadPoolExecutor(size) as pool:
             try:
                 futures = {pool.submit(attempt, group): group for group in groups}
                 yield from ((futures[future], future.result()) for future in as_completed(futures))
@@ -83,3 +93,17 @@ def attempt_together(
                 is_over.set()  # after Ctrl-C, the threads end at their next step
     finally:
         torch.set_num_threads(threads)
+
+
+@contextmanager
+def _noticing_rewinds(notice: Callable[[], None]) -> Iterator[None]:
+    """Code that puts a stream back, as ``fork_rng`` and checkpointing do, hides its draws."""
+
+    def rewind(original: Callable[..., Any], *arguments: Any) -> Any:
+        notice()
+        return original(*arguments)
+
+    with Patches() as patches:
+        for owner, name in _REWINDS:
+            patches.replace(owner, name, partial(rewind, getattr(owner, name)))
+        yield

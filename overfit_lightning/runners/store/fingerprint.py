@@ -20,7 +20,7 @@ DATA, TEST_DATA = "the data", "the test data"
 # These change where a job runs, how fast, or what it prints.
 _INCIDENTAL = {
     *("accelerator", "devices", "logger", "default_root_dir", "enable_progress_bar", "profiler"),
-    *("log_every_n_steps", "enable_model_summary", "verbose", "n_jobs"),
+    *("log_every_n_steps", "enable_model_summary", "verbose", "n_jobs", "dirpath"),
     *("num_workers", "pin_memory", "persistent_workers", "prefetch_factor"),
 }
 _ONLY_SHOW = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")

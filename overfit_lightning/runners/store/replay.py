@@ -5,6 +5,7 @@ A folder keeps them, so how they are made is part of its format.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,22 @@ from overfit_lightning.curves.rule_runner import replay as replay_rule
 from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.hosts.callback import HostedCallback
 from overfit_lightning.hosts.namespaces import is_lightnings, overrides
-from overfit_lightning.runners.job import Job
-from overfit_lightning.runners.predict import estimator_outputs
+from overfit_lightning.runners.job import Job, Outcome
+from overfit_lightning.runners.predict import estimator_outputs, predict_rows
+from overfit_lightning.runners.scorers import is_scorer
 from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.short_fit import Batches, short_fit
 from overfit_lightning.runners.sklearn_runner import estimator_rows
 from overfit_lightning.runners.store.describing import describe, digest
 from overfit_lightning.runners.store.fingerprint import comparable
+from overfit_lightning.runners.trial import attempt
 
 Replay = dict[str, Any]
 
-# A study's first setting is followed through its epochs. The others share most of its code.
+# In steps. A study's first setting is followed through its epochs; the others share its code.
 LONG, SHORT = 200, 3
-_REWIND_EVERY, _ESTIMATOR_ROWS = 3, 200
+MOST_BATCHES = 32
+_REWIND_EVERY, _ESTIMATOR_ROWS, _MOST_PREDICTIONS = 3, 200, 2000
 _WRITE_OR_SHOW = (
     *("Checkpoint", "EarlyStopping", "ProgressBar", "ModelSummary", "Timer"),
     *("LearningRateMonitor", "DeviceStatsMonitor"),
@@ -40,6 +44,9 @@ _ON_ANY_DEVICE = ("first weights", "setting: ", "rule")
 def replay_network(setup: Setup, job: Job, model: Any, batches: Batches, epochs: int) -> Replay:
     options = setup.trainer_options(job)
     callbacks = [x for each in options["callbacks"] for x in getattr(each, "members", [each])]
+    planned = options.get("max_epochs") or 0
+    per_epoch = max(epochs // planned, 1) if planned > 0 else 1
+    batches = replace(batches, train=batches.train[:per_epoch])
     course = short_fit(
         setup,
         job,
@@ -49,14 +56,18 @@ def replay_network(setup: Setup, job: Job, model: Any, batches: Batches, epochs:
         callbacks=list(filter(_shapes_training, callbacks)),
         rewinds_every=_REWIND_EVERY,
     )
-    numbers = dict(course.numbers) | {"rule": list(_stops(callbacks))}
+    own = attempt(model.configure_callbacks) or []
+    own = list(own) if isinstance(own, list | tuple) else [own]
+    numbers = dict(course.numbers) | {"rule": list(_stops(callbacks + own))}
+    if is_scorer(setup.monitor):  # it scores predictions, which the steps need not make
+        numbers["predictions"] = attempt(_predictions, setup, job, model) or []
     is_coarse = setup.device.type != "cpu" or "16" in str(options.get("precision"))
     return {
         "epochs": epochs,
         "device": setup.device.type,
         "tolerance": 2e-2 if is_coarse else 3e-4,
         "numbers": numbers,
-        "outline": course.error,
+        "outline": digest([course.error, comparable({"callbacks": describe(own)})]),
     }
 
 
@@ -71,7 +82,7 @@ def replay_estimator(setup: Setup, job: Job, estimator: Any) -> Replay:
         classes = np.unique(targets) if is_classifier(estimator) else None
         others = estimator_rows(setup.data, job, estimator, job.train[-_ESTIMATOR_ROWS:])[0]
         numbers["predictions"] = (
-            estimator_outputs(estimator, others, classes).ravel()[:2000].tolist()
+            estimator_outputs(estimator, others, classes).ravel()[:_MOST_PREDICTIONS].tolist()
         )
     return {"epochs": 0, "device": "cpu", "tolerance": 1e-3, "numbers": numbers, "outline": outline}
 
@@ -101,6 +112,11 @@ def _are_close(one: list[float], other: list[float], tolerance: float, kind: str
     finite = np.abs(first[np.isfinite(first)])
     floor = tolerance * (np.median(finite) if len(finite) else 0) + 1e-7
     return bool(np.allclose(first, second, rtol=tolerance, atol=floor, equal_nan=True))
+
+
+def _predictions(setup: Setup, job: Job, model: Any) -> list[float]:
+    outputs = predict_rows(setup, job, Outcome("trainer", model=model), job.train[:_ESTIMATOR_ROWS])
+    return outputs[0].ravel()[:_MOST_PREDICTIONS].tolist()
 
 
 def _shapes_training(callback: Any) -> bool:

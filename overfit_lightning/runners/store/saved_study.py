@@ -110,10 +110,11 @@ class SavedStudy:
             self._batches.clear()
             if not differing <= replay.differences(own, self._replay(job, epochs)):
                 self._refuse(f"the model (its {sorted(differing)[0].replace(': ', ' ')})")
-            self._warn(
-                f"The model's training does not repeat under one seed, so {self._folder.path} "
-                "could not be checked for changes to your code."
-            )
+            if not all(kind.startswith("score: ") for kind in differing):  # such as a timing
+                self._warn(
+                    f"The model's training does not repeat under one seed, so {self._folder.path} "
+                    "could not be checked for changes to your code."
+                )
         self._checked.add(key)
         return True
 
@@ -147,7 +148,7 @@ class SavedStudy:
         model = self._build(job)
         if is_estimator(model):
             return replay.replay_estimator(self._setup, job, model)
-        batches = self._batches_for(job, model) or Batches(None, None)
+        batches = self._batches_for(job, model) or Batches([], None)
         return replay.replay_network(self._setup, job, model, batches, epochs)
 
     def _storable_state(self, job: Job, model: Any) -> dict[str, Any] | None:
@@ -168,7 +169,9 @@ class SavedStudy:
         size = self._setup.batch_size_of(job)
         if size not in self._batches:
             first = Job(job.params, self._first.seed, self._first.train)
-            self._batches[size] = attempt(Batches.of, self._setup, first, model)
+            self._batches[size] = attempt(
+                Batches.of, self._setup, first, model, replay.MOST_BATCHES
+            )
         return self._batches[size]
 
     def _build(self, job: Job) -> Any:

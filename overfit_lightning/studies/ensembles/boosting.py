@@ -15,6 +15,7 @@ from overfit_lightning.runners.job_runner import JobRunner
 from overfit_lightning.runners.options import StudyOptions
 from overfit_lightning.runners.outputs import TaskKind
 from overfit_lightning.runners.predict import Predict
+from overfit_lightning.runners.setup import DEFAULT_VALIDATION_SIZE
 from overfit_lightning.scoring.intervals import SHARED_TRAINING_ROWS, Estimate
 from overfit_lightning.scoring.selection import cross_fitted_losses
 from overfit_lightning.studies.ensembles.boosting_rounds import SHRINKAGE, Chain, grow
@@ -74,7 +75,7 @@ def boosting(
     *,
     shrinkage: float | None = None,
     patience: int | None = None,
-    holdout: float = 0.2,
+    holdout: float | None = None,
     params: Mapping[str, Any] | None = None,
     predict: Predict | None = None,
     task: TaskKind | None = None,
@@ -89,7 +90,8 @@ def boosting(
             classifier that takes sample weights, as in AdaBoost, and otherwise 0.5.
         patience: Stop after this many rounds without a better validation score, and keep the best
             round. By default it goes on until validation has clearly been worse for a while.
-        holdout: The share of the rows to validate the rounds on.
+        holdout: The share of the rows to validate the rounds on. By default 0.1 for a classifier
+            that takes sample weights, and otherwise 0.2.
     """
     require_count("members", members)
     if patience is not None:
@@ -102,7 +104,9 @@ def boosting(
     predictor.require_one_scaling("Boosting")
     chain = Chain(predictor, runner.splitter.rows, params, shrinkage, runner.seed, holdout)
     settings = {"members": members, "shrinkage": shrinkage or SHRINKAGE, "patience": patience}
-    with runner.study("boosting", members, **settings, holdout=holdout, params=params):
+    with runner.study(
+        "boosting", members, **settings, holdout=holdout or DEFAULT_VALIDATION_SIZE, params=params
+    ):
         jobs, outcomes = grow([chain], members, patience)
     kept, task = chain.kept, predictor.task
     units = runner.splitter.units(chain.validation)

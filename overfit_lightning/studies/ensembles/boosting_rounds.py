@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import is_classifier
 from sklearn.utils.validation import has_fit_parameter
 
 from overfit_lightning.runners import row_scores
 from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
 from overfit_lightning.runners.setup import DEFAULT_VALIDATION_SIZE, is_estimator
+from overfit_lightning.runners.trial import attempt
 from overfit_lightning.studies.ensembles.metric import EnsembleMetric
 from overfit_lightning.studies.folds import MEMBER_SEED
 from overfit_lightning.studies.predictions import StudyPredictor
 
-SHRINKAGE = 0.5
+SHRINKAGE, _WEIGHTED_HOLDOUT = 0.5, 0.1
 # Weighted stumps can be worse for dozens of rounds on their way up, and are cheap.
 _PATIENCE, _WEIGHTED_PATIENCE = 5, 50
 _LEAST_MARGIN_ROWS = 2
@@ -43,10 +45,16 @@ class Chain:
         params: Mapping[str, Any] | None,
         shrinkage: float | None,
         seed: int,
-        holdout: float = DEFAULT_VALIDATION_SIZE,
+        holdout: float | None = None,
     ) -> None:
         self._predictor, self._params, self._seed = predictor, dict(params or {}), seed
-        self._given_shrinkage, self._weighs_rows = shrinkage, False
+        self._weighs_rows = _takes_weights(
+            attempt(predictor.runner.build, Job(self._params, seed, rows))
+        )
+        # Resampling and residuals are noisier than weights, and need shorter steps and more checks.
+        self._shrinkage = shrinkage or (1.0 if self._weighs_rows else SHRINKAGE)
+        if holdout is None:
+            holdout = _WEIGHTED_HOLDOUT if self._weighs_rows else DEFAULT_VALIDATION_SIZE
         self.train, self.validation = predictor.runner.splitter.holdout(rows, holdout, seed)
         self.jobs: list[Job] = []
         self.outcomes: list[Outcome] = []
@@ -60,11 +68,6 @@ class Chain:
         self._emphasis = np.full(len(self.train), 1 / len(self.train))
         self._total: Any = 0.0
         self._centre, self._scale = 0.0, 1.0
-
-    @property
-    def _shrinkage(self) -> float:
-        """Resampling and residuals are noisier than weights, and gain from shorter steps."""
-        return self._given_shrinkage or (1.0 if self._weighs_rows else SHRINKAGE)
 
     def next_job(self) -> Job:
         job = Job(self._params, derive_seed(self._seed, MEMBER_SEED, len(self.jobs)), self.train)
@@ -92,7 +95,6 @@ class Chain:
         predictor, trained = self._predictor, len(self.train)
         own = predictor.calibrated(job, outcome, self._rows)
         targets, task = predictor.targets()[self._rows], predictor.task
-        self._weighs_rows = task != "regression" and _takes_weights(outcome.model)
         if task == "regression":
             shrinkage = self._shrinkage if self.jobs else 1.0
             self.weights.append(shrinkage * self._scale)
@@ -183,4 +185,6 @@ def grow(
 
 
 def _takes_weights(model: Any) -> bool:
-    return is_estimator(model) and has_fit_parameter(model, "sample_weight")
+    return (
+        is_estimator(model) and is_classifier(model) and has_fit_parameter(model, "sample_weight")
+    )

@@ -58,8 +58,8 @@ class Ensemble(_Module):
         weights: One for each member.
         offset: Added to a sum.
         classes: The label of each class, for :meth:`predict`.
-        columns: The names of the inputs, by which a frame's columns are taken. An estimator
-            also goes by those that it was fitted with.
+        columns: The names of the inputs, by which a frame's columns are taken. By default, those
+            that the members were fitted with.
         predict: Gives a member's outputs for ``(model, batch)``. By default, ``model(batch[0])``.
     """
 
@@ -96,6 +96,9 @@ class Ensemble(_Module):
             raise ValueError(f"`weights` must be {len(self.models)} numbers from 0 up, not all 0.")
         self.offset = np.asarray(offset, float).tolist()
         self.classes = _labels_of(self.models, classes)
+        if columns is None:
+            named = (getattr(x, "feature_names_in_", None) for x in self.networks)
+            columns = next(filter(None, named), None)
         self.columns = None if columns is None else list(map(str, columns))
         self.origins = [ensemble_file.Origin() for _ in self.models]
         self.nests_inputs = predict is None

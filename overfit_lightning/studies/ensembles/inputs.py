@@ -25,6 +25,8 @@ def batches_of(
         loader = DataLoader(X, _ROWS_AT_ONCE, generator=torch.Generator())
         yield from (([batch] if isinstance(batch, Tensor) else batch, None) for batch in loader)
         return
+    if isinstance(X, pd.Series):  # one row of a frame
+        X = X.to_frame().T.infer_objects()
     X = in_order(np.asarray(X) if isinstance(X, list) else X, columns)
     for start in range(0, tree_leaves(X)[0].shape[0], _ROWS_AT_ONCE):
         rows, batch = _rows(X, slice(start, start + _ROWS_AT_ONCE)), None
