@@ -231,9 +231,9 @@ class JobRunner:
             if self._bar is None:  # models fitted again after the study
                 self._workers.close()
 
-    def _run_here(self, job: Job) -> Outcome:
+    def _run_here(self, setup: Setup, job: Job) -> Outcome:
         job, route = replace(job, validates=self.validates(job)), self._route(job)
-        [(_, outcome)] = run_here(self.setup, sort_into_tasks([job], [route], False), "auto")
+        [(_, outcome)] = run_here(setup, sort_into_tasks([job], [route], False), "auto")
         return outcome
 
     def _route(self, job: Job) -> Route:

@@ -34,6 +34,12 @@ def test_a_study_of_format_1(monkeypatch):
     assert -np.log(right).mean() == pytest.approx(found.test_score, rel=1e-5)
 
 
+def test_a_study_of_format_1_is_refused_for_another_model(monkeypatch):
+    monkeypatch.setattr(ol.demo.MLP, "forward", lambda model, rows: 3 * model.network(rows))
+    with pytest.raises(ValueError, match="differs from this one in: the model"):
+        search(shutil.copytree(FIXTURES / "study-1", "study"))
+
+
 def test_an_ensemble_of_format_1():
     ensemble = ol.Ensemble.load(FIXTURES / "ensemble-1.pt", ol.demo.MLP)
     assert list(ensemble.predict(X[:2])) == ["no", "yes"]

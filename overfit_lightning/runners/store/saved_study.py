@@ -2,21 +2,19 @@
 
 import json
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 from torch import nn
 
 from overfit_lightning.curves.arguments import OverfitWarning
 from overfit_lightning.engine.isolation.randomness import private_randomness
-from overfit_lightning.hosts.callback import HostedCallback
 from overfit_lightning.runners.job import Job, Outcome, settings_key
 from overfit_lightning.runners.setup import Setup, is_estimator
 from overfit_lightning.runners.short_fit import Batches
-from overfit_lightning.runners.store import replay
+from overfit_lightning.runners.store import replay, rerun
 from overfit_lightning.runners.store.fingerprint import DATA, TEST_DATA, comparable, describe_study
 from overfit_lightning.runners.store.fitted_state import (
     behaves_alike,
@@ -28,7 +26,6 @@ from overfit_lightning.runners.trial import attempt
 
 # How many rounds of boosting are run does not change any one of them.
 _NOT_COMPARED = {"make_model", "the model", "patience"}
-_SEED_MARGIN = 3
 
 
 class SavedStudy:
@@ -46,7 +43,7 @@ class SavedStudy:
         setup: Setup,
         settings: dict[str, Any],
         first: Job,
-        run: Callable[[Job], Outcome],
+        run: rerun.Run,
     ) -> None:
         self._folder, self._setup, self._first, self._run = Folder(path), setup, first, run
         description = describe_study(setup, settings, first, self._build(first))
@@ -64,9 +61,11 @@ class SavedStudy:
         if saved is None:
             return None
         outcome, state = saved
+        outcome = replace(outcome, model=state and load_fitted_state(self._build(job), state))
         if not (has_replay or self._has_rerun):
-            self._require_same_scores(job, outcome)
-        return replace(outcome, model=state and load_fitted_state(self._build(job), state))
+            self._has_rerun = True
+            self._require_repeat(job, outcome)
+        return outcome
 
     def save(self, job: Job, outcome: Outcome) -> None:
         state = self._storable_state(job, outcome.model)
@@ -118,30 +117,13 @@ class SavedStudy:
         self._checked.add(key)
         return True
 
-    def _require_same_scores(self, job: Job, outcome: Outcome) -> None:
-        """Format 1 has no replays, so one of its jobs is run again in full."""
-        self._has_rerun = True
-        callbacks = self._setup.trainer_options(job)["callbacks"]
-        members = (
-            x for each in callbacks if isinstance(each, HostedCallback) for x in each.members
-        )
-        if any(x.part.regularizers and x.reads_validation for x in members):
-            return  # the adaptive policy itself has changed since
-
-        def distance(one: Outcome, other: Outcome) -> float:
-            pairs = [
-                (value, other.scores.get(part, {}).get(name, np.inf))
-                for part, scores in one.scores.items()
-                for name, value in scores.items()
-            ]
-            return float(np.nansum([abs(x - y) / (abs(x) + 1e-9) for x, y in pairs]))
-
-        again = self._run(job)
-        if (apart := distance(outcome, again)) > 1e-3:
-            # A long fit amplifies rounding, though no further than another seed would move it.
-            reseeded = (self._run(replace(job, seed=job.seed ^ x)) for x in (1, 2))
-            if again.error or apart > _SEED_MARGIN * max(distance(again, x) for x in reseeded):
-                self._refuse("the model")
+    def _require_repeat(self, job: Job, outcome: Outcome) -> None:
+        if rerun.repeats(self._setup, job, outcome, self._run):
+            return
+        if self._setup.device.type == "cpu":
+            self._refuse("the model")
+        # Format 1 did not seed every device.
+        self._warn(f"A job of {self._folder.path} gave other scores again. Has the code changed?")
 
     def _replay(self, job: Job, epochs: int) -> replay.Replay:
         job = Job(job.params, self._first.seed, self._first.train)
