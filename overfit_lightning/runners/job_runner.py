@@ -1,16 +1,13 @@
 """The one runner to which every study hands its jobs."""
 
 import warnings
-from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
 from tqdm.auto import tqdm
 
 from overfit_lightning.curves.arguments import (
@@ -20,36 +17,22 @@ from overfit_lightning.curves.arguments import (
     require_number,
 )
 from overfit_lightning.curves.names import Mode
-from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.measure.metric_choice import choose_scored
-from overfit_lightning.hosts.namespaces import overrides
-from overfit_lightning.runners.data.conversion import weight_type
-from overfit_lightning.runners.data.factories import require_rows_are_used
 from overfit_lightning.runners.data.source import Data, number_groups
 from overfit_lightning.runners.data.splits import Splitter
-from overfit_lightning.runners.devices import devices_for
-from overfit_lightning.runners.job import Job, Outcome, Watched, last_line, settings_key
+from overfit_lightning.runners.job import Job, Outcome, Watched, last_line
 from overfit_lightning.runners.options import require_factory, require_options
-from overfit_lightning.runners.setup import Setup, is_estimator
-from overfit_lightning.runners.sharing import (
-    SharedConfig,
-    require_nothing_shared_later,
-    shared_paths,
-    unshare,
-)
-from overfit_lightning.runners.short_fit import Batches
+from overfit_lightning.runners.router import Router
+from overfit_lightning.runners.setup import Setup
 from overfit_lightning.runners.sklearn_runner import ACCURACY
 from overfit_lightning.runners.store.saved_study import SavedStudy
 from overfit_lightning.runners.tasks import (
     Route,
     RunnerChoice,
-    refuse_fast_path,
-    route_of,
     run_here,
     sort_into_tasks,
 )
-from overfit_lightning.runners.trial import CPU, attempt
-from overfit_lightning.runners.validation_use import ValidationUse
+from overfit_lightning.runners.trial import CPU
 from overfit_lightning.runners.workers import Workers
 
 MOST_JOBS = 1_000_000
@@ -125,23 +108,23 @@ class JobRunner:
             ordered,
             labels=data.targets,
         )
-        self.setup = Setup(
+        setup = Setup(
             make_model, data, splitter, dict(trainer or {}), batch_size, dict(loader or {}),
             validation_size, monitor, is_saved=folder is not None,
         )  # fmt: skip
+        self.router = Router(setup, runner)
         self.seed, self.folder = int(seed), None if folder is None else Path(folder).expanduser()
-        self._mode, self.n_jobs, self._choice, self._progress = mode, n_jobs, runner, progress
+        self._mode, self.n_jobs, self._progress = mode, n_jobs, progress
         self._watched: Watched | None = None
         self._study: dict[str, Any] = {}
         self._saved: SavedStudy | None = None
-        self._config: SharedConfig | None = None
-        self._validation_use = ValidationUse()
-        self._batches: dict[int, Batches] = {}
-        self._routes: dict[Hashable, Route] = {}
         self._bar: Any = None
         self._workers = Workers(n_jobs, runner)
         self._has_finished_one = False
-        self._devices: list[torch.device] = []
+
+    @property
+    def setup(self) -> Setup:
+        return self.router.setup
 
     @property
     def data(self) -> Data:
@@ -159,7 +142,7 @@ class JobRunner:
 
     def amend(self, **changes: Any) -> None:
         """Change fields of the setup."""
-        self.setup = replace(self.setup, **changes)
+        self.router.amend(**changes)
 
     @contextmanager
     def study(self, name: str, jobs: int, **settings: Any) -> Iterator[None]:
@@ -208,24 +191,20 @@ class JobRunner:
         ]
 
     def build(self, job: Job) -> Any:
-        with private_randomness(self.setup.device):
-            return self.setup.build(job)
+        return self.router.build(job)
 
     def validates(self, job: Job) -> bool:
         """Whether the job's fit keeps some of its rows aside to validate on."""
         return self._route(job).validates
-
-    def trial_batches(self, job: Job, model: nn.Module) -> Batches:
-        if (size := self.setup.batch_size_of(job)) not in self._batches:
-            self._batches[size] = Batches.of(self.setup, job, model)
-        return self._batches[size]
 
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
         settled = {replace(job, validates=self.validates(job)): job for job in jobs}
         routes = list(map(self._route, jobs))
         tasks = sort_into_tasks(list(settled), routes, by_setting=self.setup.writes_config)
         try:
-            with closing(self._workers.run(self.setup, tasks, self._devices or [CPU])) as results:
+            with closing(
+                self._workers.run(self.setup, tasks, self.router.devices or [CPU])
+            ) as results:
                 yield from ((settled[job], outcome) for job, outcome in results)
         finally:
             if self._bar is None:  # models fitted again after the study
@@ -237,68 +216,12 @@ class JobRunner:
         return outcome
 
     def _route(self, job: Job) -> Route:
-        key = settings_key(job.params), None if job.columns is None else len(job.columns)
-        if key not in self._routes:
-            self.setup.require_known_settings(job)
-            if (builds := attempt(self._build_twice, job)) is None:
-                return Route("trainer")  # the job will meet the error again, and report it
-            self._routes[key] = self._new_route(job, *builds)
+        if (route := self.router.route(job)) is None:
+            return Route("trainer")  # the job will meet the error again, and report it
         if self.folder and self._study and not self._saved:
             settings = self._study | {"mode": self._mode, "seed": self.seed}
             self._saved = SavedStudy(self.folder, self.setup, settings, job, self._run_here)
-        return self._routes[key]
-
-    def _build_twice(self, job: Job) -> list[Any]:
-        """Comparing two builds shows what ``make_model`` shares between jobs."""
-        if is_estimator(self.setup.make_model):
-            return [self.build(job), None]
-        config = self._config = self._config or SharedConfig(self.setup.make_model)
-        builds, readings = [], []
-        for seed in (job.seed, job.seed ^ 1):
-            with private_randomness(self.setup.device):
-                builds.append(
-                    replace(self.setup, shared=frozenset()).build(replace(job, seed=seed))
-                )
-            readings.append(config.read())
-        config.add(*readings)
-        self.amend(writes_config=self.setup.writes_config or config.is_written)
-        return builds
-
-    def _new_route(self, job: Job, model: Any, reseeded: Any) -> Route:
-        validates = False
-        if not is_estimator(model):
-            shared = shared_paths(model, reseeded)
-            self.amend(shared=self.setup.shared | shared)
-            unshare(model, shared)
-            require_nothing_shared_later(model, reseeded)
-            self._prepare_for(model, job)
-        route = route_of(self.setup, job, model, self._choice)
-        if self._choice == "stacked" and route.runner != "stacked":
-            raise refuse_fast_path(route.reason or "the model is an estimator")
-        if not is_estimator(model):
-            # Of all the columns, since the trial batches have them all.
-            whole = replace(job, columns=None, targets=None)
-            model = model if job.columns is None else self.build(whole)
-            batches = partial(self.trial_batches, whole, model)
-            validates = self._validation_use.is_needed(self.setup, whole, model, batches)
-        if validates and self.splitter.parts is not None:
-            self.setup.fit_rows(job, validates)  # it may have to ask for the groups
-        return replace(route, validates=validates)
-
-    def _prepare_for(self, model: nn.Module, job: Job) -> None:
-        options = self.setup.trainer_options(job)
-        if job.scored and not overrides(model, "validation_step"):
-            raise ValueError("The module needs a validation_step, with which its rows are scored.")
-        if self._devices:
-            return
-        self._devices = devices_for(model, options)
-        self.amend(device=self._devices[0])
-        is_double = str(options.get("precision")).startswith("64")
-        dtype = torch.float64 if is_double else weight_type(model)
-        for data in filter(None, (self.data, self.setup.test_data)):
-            data.prepare_for(model, dtype)
-        if self.data.factory is not None:
-            require_rows_are_used(self.setup, job, model)
+        return route
 
     def _counted(self, outcome: Outcome) -> Outcome:
         self._has_finished_one |= not outcome.error

@@ -51,7 +51,7 @@ class StudyPredictor(Predictor):
         ]
         ensemble.nests_inputs |= setup.data.has_several_inputs
         if isinstance(models[0], nn.Module):
-            ensemble.note_example(self.runner.trial_batches(jobs[0], models[0]).validation)
+            ensemble.note_example(self.runner.router.trial_batches(jobs[0], models[0]).validation)
         return ensemble
 
 

@@ -37,7 +37,7 @@ SETTINGS = [{"lr": 0.05}, {"lr": 0.02, "weight_decay": 0.1, "dropout": 0.3}]
 
 @pytest.fixture
 def two_threads():
-    """With which small teams run side by side."""
+    """With which small groups run side by side."""
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -285,7 +285,7 @@ class Threaded(Net):
         (scaled_by(lambda m, _: torch.rand(()) if m.current_epoch == 2 else 1), ALONE),
     ],
 )
-def test_teams_side_by_side_give_the_same(make_model, way, two_threads):
+def test_groups_side_by_side_give_the_same(make_model, way, two_threads):
     assert_same(make_model, way, [{"dropout": 0.3}, {"dropout": 0.3, "hidden": 5}])
     assert make_model is not Threaded or Threaded.threads == {True, False}
 
