@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -53,8 +54,11 @@ def main() -> None:
         run("ruff", "check")
         run("ruff", "format", "--check")
         run("lint-imports")
-        run("mypy")
-        run("pytest", "-q", "--numprocesses=2", "--dist=worksteal", *arguments)
+        # Side by side, since mypy would leave a core idle.
+        with ThreadPoolExecutor() as pool:
+            types = pool.submit(run, "mypy")
+            run("pytest", "-q", "--numprocesses=2", "--dist=worksteal", *arguments)
+            types.result()
     else:
         sys.exit(__doc__)
 

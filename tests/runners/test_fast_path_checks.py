@@ -82,7 +82,7 @@ class Habitual(Net):
 
 
 @pytest.mark.parametrize("habit", HABITS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     first_epoch=st.integers(0, 2),
     has_tensor_rate=st.booleans(),

@@ -70,6 +70,7 @@ class Snapshot:
         self._bulk: list[Any] = []
         self._bulk_bytes = 0
         self._within: int | None = None
+        self._follows_code = not is_data
         # The user's project may be installed, so its classes count wherever they lie.
         defining = (kinds.globals_of(cls) for root in roots for cls in type(root).__mro__)
         self._namespaces = {id(x): x for x in defining if x is not None}
@@ -160,10 +161,10 @@ class Snapshot:
                 self._walk(self._todo, among_data=True)
 
     def _walk_other_modules(self) -> None:
-        """Only an import inside a function leads to these, so their bulk gets no closer look."""
+        """Only an import inside a function leads here, so bulk and code get no closer look."""
         modules = filter(None, map(sys.modules.get, kinds.users_modules()))
         self._namespaces |= {id(vars(module)): vars(module) for module in modules}
-        self._bulk, self._within = [], None
+        self._bulk, self._within, self._follows_code = [], None, False
         self._walk_variables()
         for item in self._bulk:
             self._note_surface(item)
@@ -294,7 +295,7 @@ class Snapshot:
             if kind is Kind.INERT:
                 continue
             if kind is Kind.CODE:
-                if self._is_data or self._within is not None or self._holds_nothing(child):
+                if not self._follows_code or self._within is not None or self._holds_nothing(child):
                     continue
                 kind = kinds.kind_of_code(child)
             if kind not in (Kind.LOGGER, Kind.IRREVERSIBLE):
