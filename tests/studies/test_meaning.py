@@ -147,6 +147,13 @@ def test_intervals_stay_within_the_metrics_range():
     assert min(result.table.loc["val_loss", "low"] for result in results) == 0
 
 
+def test_a_perfect_score_still_has_an_interval():
+    inputs, labels = table(200, classes=2)
+    inputs[:, 0] = labels
+    boosted = ol.boosting(DecisionTreeClassifier, (inputs, labels), 2, progress=False)
+    assert (boosted.score, boosted.interval) == (1, (1 - 3 / 20, 1))
+
+
 def test_default_boosting_is_within_a_point_of_adaboost():
     inputs, labels = datasets.make_hastie_10_2(6000, random_state=0)
     train, test = (inputs[:2000], labels[:2000]), (inputs[2000:], labels[2000:])

@@ -145,5 +145,5 @@ def _luck_of_choosing(chain: Chain, runner: JobRunner, targets: np.ndarray) -> f
     scores = [[metric.score(x[rows], targets[rows]) for rows in masks] for x in chain.validated]
     losses = np.nan_to_num(metric.sign * np.array(scores), nan=np.inf, posinf=np.inf)
     with np.errstate(invalid="ignore"):
-        luck = (cross_fitted_losses(losses) - losses[chain.kept - 1]).mean()
+        luck = (cross_fitted_losses(losses, chain.round_to_keep) - losses[chain.kept - 1]).mean()
     return max(float(luck), 0.0) if np.isfinite(luck) else 0.0

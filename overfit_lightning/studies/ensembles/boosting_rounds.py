@@ -13,6 +13,7 @@ from overfit_lightning.runners import row_scores
 from overfit_lightning.runners.job import Job, Outcome, Rows, derive_seed
 from overfit_lightning.runners.setup import DEFAULT_VALIDATION_SIZE, is_estimator
 from overfit_lightning.runners.trial import attempt
+from overfit_lightning.scoring.selection import lowest_mean
 from overfit_lightning.studies.ensembles.metric import EnsembleMetric
 from overfit_lightning.studies.folds import MEMBER_SEED
 from overfit_lightning.studies.predictions import StudyPredictor
@@ -64,6 +65,7 @@ class Chain:
         self.validated: list[np.ndarray] = []
         self.losses: list[float] = []
         self.kept = self.best = 0
+        self._margin: float | None = None
         self._rows = np.concatenate([self.train, self.validation])
         self._emphasis = np.full(len(self.train), 1 / len(self.train))
         self._total: Any = 0.0
@@ -113,6 +115,17 @@ class Chain:
         self.is_broken = not np.isfinite(whole).all()
         self._choose(targets[trained:])
 
+    def round_to_keep(self, losses: np.ndarray) -> int:
+        """Its place, from each round's losses on some blocks of rows."""
+        best = lowest_mean(losses)
+        if self._margin is None:
+            return best
+        means = losses.mean(1)
+        return int(np.flatnonzero(means <= means[best] + self._margin).max(initial=best))
+
+    def keep_the_best(self) -> None:
+        self.kept, self._margin = self.best, None
+
     def last_round(self, patience: int | None) -> int:
         """The one at which to give up, unless validation gets better by then."""
         if patience is not None:
@@ -130,13 +143,14 @@ class Chain:
     def _choose(self, targets: np.ndarray) -> None:
         """Votes seldom overfit and validation is noisy, so only a clear loss drops later rounds."""
         losses = np.nan_to_num(self.losses, nan=np.inf, posinf=np.inf)
-        self.kept = self.best = int(losses.argmin()) + 1
-        if self._predictor.task != "regression" and self.best < len(losses):
+        self.best = int(losses.argmin()) + 1
+        if self._predictor.task != "regression":
             units = self._predictor.setup.splitter.units(self.validation)
             best = self.metric.estimate(self.validated[self.best - 1], targets, units)
-            # A perfect score has no spread, and is no surer for that.
-            margin = max(np.nan_to_num(best.high - best.low) / 2, _LEAST_MARGIN_ROWS / len(targets))
-            self.kept = int(np.flatnonzero(losses <= losses.min() + margin)[-1]) + 1
+            self._margin = max(
+                np.nan_to_num(best.high - best.low) / 2, _LEAST_MARGIN_ROWS / len(targets)
+            )
+        self.kept = self.round_to_keep(losses[:, None]) + 1
 
     def _share(self, member: int, predictions: np.ndarray) -> np.ndarray:
         if (task := self._predictor.task) != "regression":
@@ -179,7 +193,8 @@ def grow(
                 chain.add(job, outcome)
             has_ended = len(chain.jobs) >= members or outcome.error or chain.is_broken
             if has_ended or len(chain.jobs) >= chain.last_round(patience):
-                chain.kept = chain.kept if patience is None else chain.best
+                if patience is not None:
+                    chain.keep_the_best()
                 growing.remove(chain)
     return every_job, every_outcome
 

@@ -58,9 +58,22 @@ class EnsembleMetric:
         variance_factor: float = 1.0,
     ) -> Estimate:
         """Rows of one unit count as one draw."""
+        mean, low, high = self._by_spread(predictions, targets, units, variance_factor)
+        if high - low < 1e-12 and range_of(self.name, []) == (0, 1):
+            # A perfect score has no spread, and is no surer than the rule of three allows.
+            low, high = (mean + sign * 3 / len(np.unique(units)) for sign in (-1, 1))
+        return self.bounded(Estimate(mean, low, high))
+
+    def _by_spread(
+        self,
+        predictions: np.ndarray,
+        targets: np.ndarray,
+        units: np.ndarray,
+        variance_factor: float,
+    ) -> Estimate:
         if self.name in _BY_ROW:
             values = self._by_row(predictions, targets)
-            return self.bounded(mean_of_rows(values, units, variance_factor=variance_factor))
+            return mean_of_rows(values, units, variance_factor=variance_factor)
         # The jackknife, over blocks of units.
         whole, blocks = (
             self.score(predictions, targets),
@@ -69,8 +82,7 @@ class EnsembleMetric:
         kept = [blocks != block for block in range(blocks.max() + 1)] if blocks.any() else []
         without = np.array([self.score(predictions[rows], targets[rows]) for rows in kept])
         shares = whole + (len(kept) - 1) * (whole - without)
-        estimate = corrected_mean(shares, (variance_factor - 1) / max(len(kept), 1)).around(whole)
-        return self.bounded(estimate)
+        return corrected_mean(shares, (variance_factor - 1) / max(len(kept), 1)).around(whole)
 
     def bounded(self, estimate: Estimate) -> Estimate:
         return estimate.within(*range_of(self.name, []))
