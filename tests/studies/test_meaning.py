@@ -151,7 +151,7 @@ def test_a_perfect_score_still_has_an_interval():
     inputs, labels = table(200, classes=2)
     inputs[:, 0] = labels
     boosted = ol.boosting(DecisionTreeClassifier, (inputs, labels), 2, progress=False)
-    assert (boosted.score, boosted.interval) == (1, (1 - 3 / 20, 1))
+    assert (boosted.score, *boosted.interval) == pytest.approx((1, 1 - 3 / 20, 1))
 
 
 def test_default_boosting_is_within_a_point_of_adaboost():
