@@ -191,15 +191,16 @@ class JobRunner:
         ]
 
     def build(self, job: Job) -> Any:
-        return self.router.build(job)
+        return self.setup.build_aside(job)
 
     def validates(self, job: Job) -> bool:
         """Whether the job's fit keeps some of its rows aside to validate on."""
         return self._route(job).validates
 
     def _execute(self, jobs: list[Job]) -> Generator[tuple[Job, Outcome], None, None]:
-        settled = {replace(job, validates=self.validates(job)): job for job in jobs}
         routes = list(map(self._route, jobs))
+        pairs = zip(jobs, routes, strict=True)
+        settled = {replace(job, validates=route.validates): job for job, route in pairs}
         tasks = sort_into_tasks(list(settled), routes, by_setting=self.setup.writes_config)
         try:
             with closing(
@@ -211,7 +212,8 @@ class JobRunner:
                 self._workers.close()
 
     def _run_here(self, setup: Setup, job: Job) -> Outcome:
-        job, route = replace(job, validates=self.validates(job)), self._route(job)
+        route = self._route(job)
+        job = replace(job, validates=route.validates)
         [(_, outcome)] = run_here(setup, sort_into_tasks([job], [route], False), "auto")
         return outcome
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.hosts.namespaces import overrides
 from overfit_lightning.runners.data.conversion import weight_type
 from overfit_lightning.runners.data.factories import require_rows_are_used
@@ -56,10 +55,6 @@ class Router:
             self._routes[key] = self._new_route(job, *builds)
         return self._routes[key]
 
-    def build(self, job: Job) -> Any:
-        with private_randomness(self.setup.device):
-            return self.setup.build(job)
-
     def trial_batches(self, job: Job, model: nn.Module) -> Batches:
         if (size := self.setup.batch_size_of(job)) not in self._batches:
             self._batches[size] = Batches.of(self.setup, job, model)
@@ -68,17 +63,14 @@ class Router:
     def _build_twice(self, job: Job) -> list[Any]:
         """Comparing two builds shows what ``make_model`` shares between jobs."""
         if is_estimator(self.setup.make_model):
-            return [self.build(job), None]
+            return [self.setup.build_aside(job), None]
         config = self._config = self._config or SharedConfig(self.setup.make_model)
-        builds, readings = [], []
+        as_given, builds, readings = replace(self.setup, shared=frozenset()), [], []
         for seed in (job.seed, job.seed ^ 1):
-            with private_randomness(self.setup.device):
-                builds.append(
-                    replace(self.setup, shared=frozenset()).build(replace(job, seed=seed))
-                )
+            builds.append(as_given.build_aside(replace(job, seed=seed)))
             readings.append(config.read())
-        config.add(*readings)
-        self.amend(writes_config=self.setup.writes_config or config.is_written)
+        if config.differs_from_first(*readings):
+            self.amend(writes_config=True)
         return builds
 
     def _new_route(self, job: Job, model: Any, reseeded: Any) -> Route:
@@ -95,7 +87,7 @@ class Router:
         if not is_estimator(model):
             # Of all the columns, since the trial batches have them all.
             whole = replace(job, columns=None, targets=None)
-            model = model if job.columns is None else self.build(whole)
+            model = model if job.columns is None else self.setup.build_aside(whole)
             batches = partial(self.trial_batches, whole, model)
             validates = self._validation_use.is_needed(self.setup, whole, model, batches)
         if validates and self.setup.splitter.parts is not None:

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
 from overfit_lightning.curves.arguments import require_count
-from overfit_lightning.engine.isolation.randomness import seed_streams
+from overfit_lightning.engine.isolation.randomness import private_randomness, seed_streams
 from overfit_lightning.hosts.namespaces import is_lightnings, namespace_of
 from overfit_lightning.runners.data.loaders import RowView, make_loader
 from overfit_lightning.runners.data.source import Data
@@ -81,6 +81,11 @@ class Setup:
             unshare(model, self.shared)
         return model
 
+    def build_aside(self, job: Job) -> Any:
+        """The same model, with the global streams left as they were."""
+        with private_randomness(self.device):
+            return self.build(job)
+
     def model_params(self, job: Job) -> dict[str, Any]:
         params = {
             name: value
@@ -97,8 +102,7 @@ class Setup:
         for name, value in job.params.items():
             if name == "max_epochs" or name.startswith(TRAINER_PREFIX):
                 options[name.removeprefix(TRAINER_PREFIX)] = value
-        given = options.get("callbacks") or []
-        options["callbacks"] = list(given) if isinstance(given, list | tuple) else [given]
+        options["callbacks"] = as_callbacks(options.get("callbacks"))
         return options
 
     def batch_size_of(self, job: Job) -> int:
@@ -171,6 +175,11 @@ class Setup:
 
 def is_estimator(model: Any) -> bool:
     return hasattr(model, "get_params") and hasattr(model, "fit") and not isinstance(model, type)
+
+
+def as_callbacks(given: Any) -> list[Any]:
+    """Lightning takes none, one or several."""
+    return list(given) if isinstance(given, list | tuple) else [given] if given else []
 
 
 def _names(function: Callable[..., Any], name: str) -> bool:

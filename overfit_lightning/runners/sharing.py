@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Container, Hashable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -44,9 +44,11 @@ def unshare(module: nn.Module, paths: Container[str]) -> None:
 def require_nothing_shared_later(one: Any, other: Any) -> None:
     """What ``setup`` attaches cannot be copied for it, since it runs again before each score."""
     hooks = [hook for hook in ("setup", "configure_model") if overrides(one, hook)]
+    if not hooks:
+        return
     learning = []
-    with suppress(*FAILURES), undone(one, other) if hooks else nullcontext():
-        for model in (one, other) if hooks else ():
+    with suppress(*FAILURES), undone(one, other):
+        for model in (one, other):
             with without_a_trainer(model):
                 attempt(model.setup, "fit")
                 attempt(model.configure_model)
@@ -109,24 +111,23 @@ class SharedConfig:
 
     def __init__(self, make_model: Any) -> None:
         self._snapshot = Snapshot([make_model], is_shallow=True)
-        self._by_setting: list[dict[Any, Any]] = []
+        self._first: dict[Any, Any] | None = None
         # Places such as a count of the builds, which differ even between two of one setting.
         self._records: set[Any] = set()
-
-    @property
-    def is_written(self) -> bool:
-        first, *others = self._by_setting
-        places = {place for own in self._by_setting for place in own} - self._records
-        return any(own.get(x, self) != first.get(x, self) for x in places for own in others[-1:])
 
     def read(self) -> dict[Any, Any]:
         return {place: _summary(value) for place, value in self._snapshot.changes().items()}
 
-    def add(self, one: dict[Any, Any], other: dict[Any, Any]) -> None:
-        """What was read after each of two builds of one setting."""
-        self._records |= {x for x in one.keys() | other.keys() if one.get(x) != other.get(x)}
-        self._by_setting[1:] = []
-        self._by_setting.append(one)
+    def differs_from_first(self, one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+        """Whether a setting leaves other values than the first did, as read after two builds."""
+        self._records |= _differing(one, other)
+        if self._first is None:
+            self._first = one
+        return bool(_differing(one, self._first) - self._records)
+
+
+def _differing(one: dict[Any, Any], other: dict[Any, Any]) -> set[Any]:
+    return {place for place in one.keys() | other.keys() if one.get(place) != other.get(place)}
 
 
 def _summary(value: Any, depth: int = 2) -> Any:

@@ -14,7 +14,7 @@ from overfit_lightning.hosts.stand_in import trial_optimization
 from overfit_lightning.runners.fast.allow_list import refuse_module
 from overfit_lightning.runners.fast.python_state import python_state_of
 from overfit_lightning.runners.job import Job
-from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.setup import Setup, as_callbacks
 from overfit_lightning.runners.short_fit import Batches, short_fit
 from overfit_lightning.runners.trial import FAILURES, step_of, undone, without_a_trainer
 
@@ -36,8 +36,7 @@ class ValidationUse:
         """``model`` is a fresh one, which is of no use afterwards."""
         if setup.validation_size is not None:
             return setup.validation_size > 0
-        own = model.configure_callbacks()
-        own = own if isinstance(own, list | tuple) else [own]
+        own = as_callbacks(model.configure_callbacks())
         if any(map(_may_act, [*setup.trainer_options(job)["callbacks"], *own])):
             return True
         if not overrides(model, "validation_step"):

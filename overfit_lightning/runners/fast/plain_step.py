@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from overfit_lightning.engine.layers import tensors_of
 from overfit_lightning.engine.measure.train_sample import copied
 from overfit_lightning.engine.patches import Patches
 from overfit_lightning.runners.fast.python_state import NotStackable
 from overfit_lightning.runners.fast.steps import loss_of
+from overfit_lightning.runners.trainer_runner import reset_metrics
 from overfit_lightning.runners.trial import ignore, step_of
 
 # Takes the place of the dropout layer at a path.
@@ -76,8 +76,7 @@ def plain_step(
         return StepResult(loss.detach().reshape(()), gradients, after)
     finally:
         _write(tensors, own)
-        for metric in (x for x in model.modules() if isinstance(x, Metric) and x.update_called):
-            metric.reset()
+        reset_metrics(model)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from overfit_lightning.hosts.namespaces import is_lightnings, overrides
 from overfit_lightning.runners.job import Job, Outcome
 from overfit_lightning.runners.predict import estimator_outputs, predict_rows
 from overfit_lightning.runners.scorers import is_scorer
-from overfit_lightning.runners.setup import Setup
+from overfit_lightning.runners.setup import Setup, as_callbacks
 from overfit_lightning.runners.short_fit import Batches, short_fit
 from overfit_lightning.runners.sklearn_runner import estimator_rows
 from overfit_lightning.runners.store.describing import describe, digest
@@ -56,8 +56,7 @@ def replay_network(setup: Setup, job: Job, model: Any, batches: Batches, epochs:
         callbacks=list(filter(_shapes_training, callbacks)),
         rewinds_every=_REWIND_EVERY,
     )
-    own = attempt(model.configure_callbacks) or []
-    own = list(own) if isinstance(own, list | tuple) else [own]
+    own = as_callbacks(attempt(model.configure_callbacks))
     numbers = dict(course.numbers) | {"rule": list(_stops(callbacks + own))}
     if is_scorer(setup.monitor):  # it scores predictions, which the steps need not make
         numbers["predictions"] = attempt(_predictions, setup, job, model) or []

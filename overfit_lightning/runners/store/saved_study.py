@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 from torch import nn
 
 from overfit_lightning.curves.arguments import OverfitWarning
-from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.runners.job import Job, Outcome, settings_key
 from overfit_lightning.runners.setup import Setup, is_estimator
 from overfit_lightning.runners.short_fit import Batches
@@ -46,7 +45,7 @@ class SavedStudy:
         run: rerun.Run,
     ) -> None:
         self._folder, self._setup, self._first, self._run = Folder(path), setup, first, run
-        description = describe_study(setup, settings, first, self._build(first))
+        description = describe_study(setup, settings, first, self._setup.build_aside(first))
         self._description = json.loads(json.dumps(description))
         self._replays: dict[Hashable, replay.Replay] = {}
         self._batches: dict[int, Batches | None] = {}
@@ -61,7 +60,9 @@ class SavedStudy:
         if saved is None:
             return None
         outcome, state = saved
-        outcome = replace(outcome, model=state and load_fitted_state(self._build(job), state))
+        outcome = replace(
+            outcome, model=state and load_fitted_state(self._setup.build_aside(job), state)
+        )
         if not (has_replay or self._has_rerun):
             self._has_rerun = True
             self._require_repeat(job, outcome)
@@ -100,7 +101,7 @@ class SavedStudy:
         is_first = not (self._replays or self._folder.has_replays)
         epochs = saved["epochs"] if saved else replay.LONG if is_first else replay.SHORT
         if own is None or (saved and own["epochs"] != epochs):
-            if saved is None and attempt(self._build, job) is None:
+            if saved is None and attempt(self._setup.build_aside, job) is None:
                 return False  # the job will report that
             own = self._replays[key] = self._replay(job, epochs)
         if saved is None:
@@ -127,7 +128,7 @@ class SavedStudy:
 
     def _replay(self, job: Job, epochs: int) -> replay.Replay:
         job = Job(job.params, self._first.seed, self._first.train)
-        model = self._build(job)
+        model = self._setup.build_aside(job)
         if is_estimator(model):
             return replay.replay_estimator(self._setup, job, model)
         batches = self._batches_for(job, model) or Batches([], None)
@@ -138,7 +139,7 @@ class SavedStudy:
         if not isinstance(model, nn.Module):
             return None
         state, batches = fitted_state(model), self._batches_for(job, model)
-        loaded = attempt(load_fitted_state, self._build(job), state)
+        loaded = attempt(load_fitted_state, self._setup.build_aside(job), state)
         if loaded is not None and behaves_alike(model, loaded, batches and batches.validation):
             return state
         self._warn(
@@ -155,10 +156,6 @@ class SavedStudy:
                 Batches.of, self._setup, first, model, replay.MOST_BATCHES
             )
         return self._batches[size]
-
-    def _build(self, job: Job) -> Any:
-        with private_randomness(self._setup.device):
-            return self._setup.build(job)
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:

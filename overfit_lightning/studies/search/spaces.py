@@ -81,7 +81,7 @@ class _Sampled:
         sampler = sampler(seed=seed) if isinstance(sampler, type) else _copied(sampler)
         if not isinstance(sampler, optuna.samplers.BaseSampler):
             raise ValueError(f"`sampler` must be 'tpe' or an Optuna sampler, got {sampler!r}.")
-        self._optuna, self._grid, self.count = optuna, grid, trials
+        self._optuna, self.count = optuna, trials
         self._axes = {name: self._axis(name, values, by_quantiles) for name, values in grid.items()}
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
