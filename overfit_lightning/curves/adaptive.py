@@ -128,6 +128,9 @@ class Controller:
         per_epoch = _SHRINK_PER_EPOCH * self.level * (_GENTLE_SHRINK if self.gentle else 1)
         return policy.strength * min(per_epoch / steps_per_epoch, _MAX_SHRINK_PER_STEP)
 
+    def dropout_cap(self, policy: Adaptive) -> float:
+        return min(policy.max_dropout, _GENTLE_DROPOUT if self.gentle else 1.0)
+
     def update(self, policy: Adaptive, feedback: Feedback) -> None:
         sides = (feedback.val, feedback.train, feedback.noisy)
         if not all(math.isfinite(side) for side in sides if side is not None):
@@ -218,8 +221,9 @@ class Controller:
             odds *= min(room, 3 ** min(periods, 2)) ** (1 - 0.3**periods)
         else:
             odds = max(2 * odds, _FIRST_DROPOUT * min(periods, 3)) if level > 0.1 else 0.0
-        highest = min(policy.max_dropout, _GENTLE_DROPOUT if self.gentle else 1.0)
-        dropout = min(odds / (1 + odds), highest, rate + _MAX_DROPOUT_MOVE * periods)
+        dropout = min(
+            odds / (1 + odds), self.dropout_cap(policy), rate + _MAX_DROPOUT_MOVE * periods
+        )
         self.dropout = dropout if dropout >= 0.003 else 0.0
 
     def _ease_own(self, gap: float, noise: float | None, pace: float, periods: float) -> None:

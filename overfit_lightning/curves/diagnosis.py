@@ -1,10 +1,12 @@
 """Names the state of a run from its history, and says what to try next."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from overfit_lightning.curves.advice import Advice, Adviser, Circumstances
 from overfit_lightning.curves.arguments import require_number
 from overfit_lightning.curves.history import History, require_history
 from overfit_lightning.curves.trend import (
@@ -12,15 +14,15 @@ from overfit_lightning.curves.trend import (
     MIN_RISE,
     Movement,
     Trend,
-    as_losses,
     is_judged_by_errors,
     measure_trend,
+    training_share,
 )
 
 # Smaller shares than these are not worth a user's attention, however clear of noise.
-_GAIN, _STILL, _TRAIN_MOVE = 0.01, 0.02, 0.05
-# At this share of the validation loss, the training loss has little left to lose.
-_COLLAPSED = 0.2
+_STILL, _TRAIN_MOVE = 0.02, 0.05
+# A training loss under this share of validation's is a wide gap. A few rows decide a score's.
+_WIDE_GAP = {"min": 0.6, "max": 0.5}
 
 
 class Verdict(StrEnum):
@@ -38,16 +40,9 @@ class Verdict(StrEnum):
 class _Finding(NamedTuple):
     verdict: Verdict
     evidence: str
-    advice: str
+    advice: Advice
 
 
-_REGULARISE = (
-    "Use the weights from the best check. Try more dropout or weight decay, augmentation, or "
-    "more data."
-)
-_FIT_HARDER = "Try less regularisation, a larger model, better features or another learning rate."
-_NOT_LEARNING = "Check the learning rate, the labels, and that gradients reach the weights."
-_NOT_FINITE = "Lower the learning rate, clip gradients, and check the inputs for NaN."
 _TRAIN_SIDES = {
     "clean": "training data in eval mode",
     "running": "the running training value",
@@ -63,6 +58,7 @@ class Diagnosis:
         verdict: The state of the run at its last check.
         evidence: Why, in numbers.
         advice: What to try next.
+        code: A line of code for that.
         best_index: The best check, counted from 0; ``None`` if no check was finite.
         best_epoch: Its epoch, if the history has epochs.
         best_value: Its validation value.
@@ -73,6 +69,7 @@ class Diagnosis:
     verdict: Verdict
     evidence: str
     advice: str
+    code: str
     best_index: int | None
     best_epoch: int | None
     best_value: float | None
@@ -104,27 +101,43 @@ def diagnose(
     """
     require_history(history)
     require_references(target, baseline)
-    verdict, evidence, advice = _judge(history, target, baseline)
-    lines = [f"Verdict: {verdict}. {evidence}"]
-    best = history.best_index
-    if best is not None:
-        lines.append(f"Best:    {history.name} {history.val[best]:.4g} at {history.locate(best)}.")
-        if math.isfinite(history.gap_at(best)):
-            lines.append(
-                f"Gap:     {history.gap_at(best):+.3g} there and {history.gap_at(-1):+.3g} at "
-                f"the end, against {_TRAIN_SIDES[history.train_source]}."
-            )
-    lines.append(f"Next:    {advice}")
+    return diagnose_fit(history, target, baseline, Circumstances())
+
+
+def diagnose_fit(
+    history: History, target: float | None, baseline: float | None, known: Circumstances
+) -> Diagnosis:
+    """The same verdict, with advice that knows how the run was made."""
+    verdict, evidence, advice = _Judge(history, target, baseline, Adviser(history, known)).finding()
     return Diagnosis(
         verdict=verdict,
         evidence=evidence,
-        advice=advice,
-        best_index=best,
+        advice=advice.text,
+        code=advice.code,
+        best_index=history.best_index,
         best_epoch=history.best_epoch,
         best_value=history.best_value,
         gap=history.gap_at(-1) if history else math.nan,
-        summary="\n".join(lines),
+        summary=as_block(summary_lines(history, verdict, evidence, advice).items()),
     )
+
+
+def summary_lines(history: History, verdict: str, evidence: str, advice: Advice) -> dict[str, str]:
+    lines = {"Verdict": f"{verdict}. {evidence}"}
+    if (best := history.best_index) is not None:
+        lines["Best"] = f"{history.name} {history.val[best]:.4g} at {history.locate(best)}."
+        if math.isfinite(history.gap_at(best)):
+            lines["Gap"] = (
+                f"{history.gap_at(best):+.3g} at the best and {history.gap_at(-1):+.3g} at the "
+                f"end, against {_TRAIN_SIDES[history.train_source]}."
+            )
+    return lines | {"Next": advice.text, "": advice.code}
+
+
+def as_block(lines: Iterable[tuple[str, str]]) -> str:
+    labelled = [(label and f"{label}:", text) for label, text in lines]
+    width = max(len(label) for label, _ in labelled)
+    return "\n".join(f"{label:<{width}} {text}" for label, text in labelled)
 
 
 def require_references(target: float | None, baseline: float | None) -> None:
@@ -133,105 +146,98 @@ def require_references(target: float | None, baseline: float | None) -> None:
             require_number(name, score, low=-math.inf)
 
 
-def _judge(history: History, target: float | None, baseline: float | None) -> _Finding:
-    if history and not history.is_finite_at(-1):
-        where = history.locate(len(history) - 1)
-        return _Finding(Verdict.DIVERGED, f"The loss is not finite at {where}.", _NOT_FINITE)
-    if (trend := measure_trend(history, by_metric=True)) is None:
-        return _Finding(
-            Verdict.TOO_SHORT,
-            f"A verdict takes {MIN_CHECKS} finite validation checks; there are {len(history)}.",
-            "Train longer, or validate more often.",
-        )
-    if trend.has_turned:
-        return _judge_rise(history, trend)
-    if trend.val_lately.fell(_GAIN) and trend.rise <= max(MIN_RISE, 2 * trend.noise):
-        return _Finding(
-            Verdict.IMPROVING,
-            f"{_subject(history)} {_moved(trend.val_lately)} over the last quarter of the run.",
-            "Train longer: validation has not levelled off.",
-        )
-    return _find_underfitting(history, trend, target, baseline) or _judge_level(
-        history, trend, target
-    )
+@dataclass
+class _Judge:
+    history: History
+    target: float | None
+    baseline: float | None
+    adviser: Adviser
 
+    def finding(self) -> _Finding:
+        history, adviser = self.history, self.adviser
+        if history and not history.is_finite_at(-1):
+            evidence = f"The loss is not finite at {history.locate(len(history) - 1)}."
+            return _Finding(Verdict.DIVERGED, evidence, adviser.calm_down())
+        if (trend := measure_trend(history, by_metric=True)) is None:
+            evidence = (
+                f"A verdict takes {MIN_CHECKS} finite validation checks; there are {len(history)}."
+            )
+            return _Finding(Verdict.TOO_SHORT, evidence, adviser.validate_more())
+        if trend.rise.is_real:
+            return self._of_a_rise(trend)
+        if trend.recent_gain:
+            since = history.locate(trend.late_index)
+            evidence = f"{_subject(history)} has improved by {trend.recent_gain:.1%} since {since}."
+            return _Finding(Verdict.IMPROVING, evidence, adviser.go_on())
+        return self._of_underfitting(trend) or self._of_a_level(trend)
 
-def _judge_rise(history: History, trend: Trend) -> _Finding:
-    # In a short run the descent itself passes for noise, and the figure would mislead.
-    noise = f", against noise of {trend.noise:.1%}" * (trend.rise > 2 * trend.noise)
-    rise = _risen(history, trend) + noise
-    train = trend.train_since_floor
-    if train is None:
-        return _Finding(Verdict.OVERFITTING, f"{rise}. Training is unknown.", _REGULARISE)
-    if train.rose(_TRAIN_MOVE):
-        return _Finding(
-            Verdict.DIVERGED,
-            f"{rise}, and training is worse too, by {-train.fall:.1%}.",
-            "Lower the learning rate or clip gradients. If regularisation was rising, ease it.",
-        )
-    return _Finding(Verdict.OVERFITTING, f"{rise}, while training {_moved(train)}.", _REGULARISE)
+    def _of_a_rise(self, trend: Trend) -> _Finding:
+        history, adviser, rise = self.history, self.adviser, trend.rise
+        # In a short run the descent itself passes for noise, and the figure would mislead.
+        noise = f", against noise of {rise.noise:.1%}" * (rise.size > 2 * rise.noise)
+        risen, train = _risen(history, trend) + noise, trend.train_since_floor
+        if train is None or not train.rose(_TRAIN_MOVE):
+            rest = f", while training {_moved(train)}." if train else ". Training is unknown."
+            return _Finding(Verdict.OVERFITTING, risen + rest, adviser.regularise(has_turned=True))
+        evidence = f"{risen}, and training is worse too, by {-train.fall:.1%}"
+        by_steps = measure_trend(history) if history.train_source == "clean" else None
+        if by_steps and (running := by_steps.train_since_floor) and running.fell(_TRAIN_MOVE):
+            evidence += f", though the loss of the training steps {_moved(running)}."
+            return _Finding(Verdict.DIVERGED, evidence, adviser.mend_eval_mode())
+        return _Finding(Verdict.DIVERGED, f"{evidence}.", adviser.calm_down())
 
-
-def _find_underfitting(
-    history: History, trend: Trend, target: float | None, baseline: float | None
-) -> _Finding | None:
-    """A level curve looks the same at any height, so this takes evidence."""
-    if _meets(history, history.best_value, target):
-        return None
-    train = history.train[-1]
-    if math.isnan(train):
-        train = history.val[-1]
-    still_learning = trend.train_lately is not None and trend.train_lately.fell(_TRAIN_MOVE)
-    if target is not None and not _meets(history, train, target) and not still_learning:
-        evidence = f"The run has levelled off at {train:.4g}, short of the target {target:.4g}."
-        return _Finding(Verdict.UNDERFITTING, evidence, _FIT_HARDER)
-    if baseline is not None:
-        if _meets(history, train, baseline - history.sign * _TRAIN_MOVE * abs(baseline)):
+    def _of_underfitting(self, trend: Trend) -> _Finding | None:
+        """A level curve looks the same at any height, so this takes evidence."""
+        history, target, baseline = self.history, self.target, self.baseline
+        if _meets(history, history.best_value, target):
             return None
-        evidence = f"The run is at {train:.4g}, hardly better than the baseline {baseline:.4g}."
-        return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
-    overall = trend.train_overall
-    best = history.best_value or 0.0
-    is_perfect = best == 0 if history.mode == "min" else 0.95 <= best <= 1 or 95 <= best <= 100
-    if (
-        overall
-        and not is_perfect
-        and not overall.fell(_STILL)
-        and not trend.val_overall.fell(_STILL)
-    ):
+        train = history.train[-1]
+        if math.isnan(train):
+            train = history.val[-1]
+        still_learning = trend.train_lately is not None and trend.train_lately.fell(_TRAIN_MOVE)
+        if target is not None and not _meets(history, train, target) and not still_learning:
+            evidence = f"The run has levelled off at {train:.4g}, short of the target {target:.4g}."
+            return _Finding(Verdict.UNDERFITTING, evidence, self.adviser.fit_harder())
+        if baseline is not None:
+            if _meets(history, train, baseline - history.sign * _TRAIN_MOVE * abs(baseline)):
+                return None
+            evidence = f"The run is at {train:.4g}, hardly better than the baseline {baseline:.4g}."
+            return _Finding(Verdict.UNDERFITTING, evidence, self.adviser.find_the_fault())
+        overall, best = trend.train_overall, history.best_value or 0.0
+        is_perfect = best == 0 if history.mode == "min" else 0.95 <= best <= 1 or 95 <= best <= 100
+        if not overall or is_perfect or overall.fell(_STILL) or trend.val_overall.fell(_STILL):
+            return None
         evidence = f"Since the first check training {_moved(overall)}, and validation is flat."
-        return _Finding(Verdict.UNDERFITTING, evidence, _NOT_LEARNING)
-    return None
+        return _Finding(Verdict.UNDERFITTING, evidence, self.adviser.find_the_fault())
+
+    def _of_a_level(self, trend: Trend) -> _Finding:
+        history, adviser, target = self.history, self.adviser, self.target
+        state, training, since = _level_state(history, trend), trend.train_lately, trend.late_index
+        if is_unsure := trend.rise.size > max(MIN_RISE, 4 * trend.rise.noise):
+            state = f"{_risen(history, trend)}, which may yet be noise"
+            training, since = trend.train_since_floor, trend.rise.floor_index
+        train = history.train[-1]
+        misses = target is not None and not _meets(history, history.best_value, target)
+        is_wide = training_share(history) < _WIDE_GAP[history.mode]
+        if (is_wide or (misses and _meets(history, train, target))) and math.isfinite(train):
+            evidence = f"{state}; it ends at {history.val[-1]:.3g} and training at {train:.3g}."
+            return _Finding(Verdict.MEMORIZING, evidence, adviser.regularise(has_turned=is_unsure))
+        if training and training.fell(_TRAIN_MOVE):
+            evidence = f"{state}, while training {_moved(training)} since {history.locate(since)}."
+            return _Finding(Verdict.MEMORIZING, evidence, adviser.regularise(has_turned=is_unsure))
+        gap = f" and training at {train:.4g}" * math.isfinite(train)
+        evidence = f"{state}; it ends at {history.val[-1]:.4g}{gap}."
+        return _Finding(Verdict.GOOD_FIT, evidence, adviser.polish(trend))
 
 
-def _judge_level(history: History, trend: Trend, target: float | None) -> _Finding:
-    flat = f"Validation is flat within noise of {trend.noise:.1%}"
-    if trend.noise > 1:
-        flat = "Validation jumps by more than its own size from check to check"
-    more_data = "More epochs will not help. Try more data, augmentation, dropout or weight decay."
-    training, span = trend.train_lately, "over the last quarter"
-    is_unsure = trend.rise > max(MIN_RISE, 4 * trend.noise)
-    if is_unsure:
-        flat = f"{_risen(history, trend)}, which may yet be noise"
-        training, span = trend.train_since_floor, "since"
-    if training and training.fell(_TRAIN_MOVE):
-        evidence = f"{flat}, while training {_moved(training)} {span}."
-        return _Finding(Verdict.MEMORIZING, evidence, more_data)
-    train = history.train[-1]
-    misses = target is not None and not _meets(history, history.best_value, target)
-    trains, vals = (as_losses(history, side[-2:]) for side in (history.train, history.val))
-    has_collapsed = all((trains >= 0) & (trains < _COLLAPSED * vals))
-    if has_collapsed or (misses and _meets(history, train, target)):
-        evidence = f"{flat}; it is at {history.val[-1]:.3g} and training at {train:.3g}."
-        return _Finding(Verdict.MEMORIZING, evidence, more_data)
-    if is_unsure:
-        advice = "Use the weights from the best check. More validation data would settle it."
-        return _Finding(Verdict.GOOD_FIT, f"{flat}.", advice)
-    advice = "For more, try a lower learning rate at the end, or a larger model."
-    if target is None:
-        advice += " Curves cannot show whether this level is good: pass target= to check it."
-    level = ", and so is training" if trend.train_lately else ""
-    return _Finding(Verdict.GOOD_FIT, f"{flat} at {history.val[-1]:.4g}{level}.", advice)
+def _level_state(history: History, trend: Trend) -> str:
+    if trend.rise.noise > 1:
+        return "Validation jumps by more than its own size from check to check"
+    if (history.best_index or 0) >= len(history) - 3:
+        gain, since = max(trend.val_lately.fall, 0), history.locate(trend.late_index)
+        amount = f"only {gain:.2%}" if gain < 0.01 else "no more than its noise"
+        return f"Validation is at its best, but has gained {amount} since {since}"
+    return f"Validation is flat within noise of {trend.rise.noise:.1%}"
 
 
 def _meets(history: History, value: float | None, bar: float | None) -> bool:
@@ -243,8 +249,8 @@ def _subject(history: History) -> str:
 
 
 def _risen(history: History, trend: Trend) -> str:
-    where = history.locate(trend.floor_index)
-    return f"{_subject(history)} is {trend.rise:.1%} worse than around {where}"
+    where = history.locate(trend.rise.floor_index)
+    return f"{_subject(history)} is {trend.rise.size:.1%} worse than around {where}"
 
 
 def _moved(movement: Movement) -> str:

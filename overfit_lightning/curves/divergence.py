@@ -46,9 +46,11 @@ class Divergence(Rule):
 def describe_divergence(history: History) -> str | None:
     """Words for validation having risen beyond its noise while training has not, if it has."""
     trend = measure_trend(history)
-    if trend is None or not trend.has_turned:
+    if trend is None or not trend.rise.is_real:
         return None
     if trend.train_since_floor and trend.train_since_floor.rose(0):
         return None
     subject = "its error" if is_judged_by_errors(history) else "it"
-    return f"{history.name} has diverged from training, and {subject} is {trend.rise:.1%} worse"
+    return (
+        f"{history.name} has diverged from training, and {subject} is {trend.rise.size:.1%} worse"
+    )

@@ -11,6 +11,7 @@ from overfit_lightning.curves.names import Mode
 
 Values = TypeVar("Values", float, np.ndarray)
 TrainSource = Literal["clean", "running", "recorded"]
+_COLUMNS = ("train", "val", "running", "rates", "steps", "epochs")
 
 
 class Check(NamedTuple):
@@ -21,6 +22,7 @@ class Check(NamedTuple):
     running: float
     step: int | None = None
     epoch: int | None = None
+    rate: float = math.nan
 
     @property
     def is_finite(self) -> bool:
@@ -41,6 +43,7 @@ class History:
         epochs: The epoch of each check, counted from 0.
         running: The mean loss of the training steps since the check before. Rules read the
             optimiser's progress from it. It defaults to ``train``, negated if ``mode="max"``.
+        rates: The learning rate that led up to each check.
         mode: Whether lower (``"min"``) or higher (``"max"``) values are better.
         name: The metric's name, for messages.
         train_source: ``"clean"`` if ``train`` was measured in eval mode with the validated
@@ -60,6 +63,7 @@ class History:
         steps: Iterable[int] | None = None,
         epochs: Iterable[int] | None = None,
         running: Iterable[float | None] | None = None,
+        rates: Iterable[float | None] | None = None,
         mode: Mode = "min",
         name: str = "validation",
         train_source: TrainSource = "recorded",
@@ -70,9 +74,10 @@ class History:
         self.val = _numbers("val", val)
         self.train = _numbers("train", train) or [math.nan] * len(self.val)
         self.running = _numbers("running", running) or [self.sign * x for x in self.train]
+        self.rates = _numbers("rates", rates) or [math.nan] * len(self.val)
         self.steps = [int(step) for step in _numbers("steps", steps)]
         self.epochs = [int(epoch) for epoch in _numbers("epochs", epochs)]
-        for column in ("train", "running", "steps", "epochs"):
+        for column in _COLUMNS:
             if (length := len(getattr(self, column))) not in (0, len(self.val)):
                 raise ValueError(
                     f"`{column}` has {length} values and `val` has {len(self.val)}. "
@@ -127,7 +132,8 @@ class History:
     def check_at(self, index: int) -> Check:
         step = self.steps[index] if self.steps else None
         epoch = self.epochs[index] if self.epochs else None
-        return Check(self.train[index], self.val[index], self.running[index], step, epoch)
+        sides = self.train[index], self.val[index], self.running[index]
+        return Check(*sides, step, epoch, self.rates[index])
 
     def locate(self, index: int) -> str:
         """Words for where a check lies in the run, such as ``"epoch 7"``."""
@@ -142,6 +148,7 @@ class History:
         self.train.append(check.train)
         self.val.append(check.val)
         self.running.append(check.running)
+        self.rates.append(check.rate)
         if check.step is not None:
             self.steps.append(check.step)
         if check.epoch is not None:
@@ -156,10 +163,19 @@ class History:
         """A history of the same metric with no checks."""
         return History(mode=self.mode, name=self.name, train_source=self.train_source)
 
+    def until(self, index: int) -> "History":
+        """A history that ends with this check."""
+        shorter = self.emptied()
+        for column in _COLUMNS:
+            setattr(shorter, column, getattr(self, column)[: index + 1])
+        values = self.sign * np.array(shorter.val)
+        values[~np.isfinite(values) | np.isinf(shorter.running)] = math.inf
+        shorter.best_index = int(values.argmin()) if values.min() < math.inf else None
+        return shorter
+
     def to_dict(self) -> dict[str, Any]:
-        columns = ("train", "val", "running", "steps", "epochs")
         labels = {"mode": self.mode, "name": self.name, "train_source": self.train_source}
-        return {column: list(getattr(self, column)) for column in columns} | labels
+        return {column: list(getattr(self, column)) for column in _COLUMNS} | labels
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "History":

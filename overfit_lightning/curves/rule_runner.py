@@ -84,6 +84,7 @@ class RuleRunner:
     def _start_rule(self) -> None:
         # What the rule is shown, which keeps a best of its own.
         self._seen, self._start = self.history.emptied(), len(self.history)
+        self._rest: tuple[Plan, Plan] | None = None
         if isinstance(self._rule, Rule):
             self._rule = copy.deepcopy(self._rule)
             self._rule.start()
@@ -94,7 +95,9 @@ class RuleRunner:
         self._seen.append(check)
 
     def _rest_of(self, plan: Plan) -> Plan:
-        return plan.after(self._start) if self._start else plan
+        if self._rest is None or self._rest[0] is not plan:
+            self._rest = plan, plan.after(self._start) if self._start else plan
+        return self._rest[1]
 
 
 def replay(
@@ -129,8 +132,12 @@ def replay(
     plan = plan or Plan(budget)
     if not history:
         raise ValueError("The history has no validation checks to replay.")
-    runner = RuleRunner(rule, history, warmup=warmup, check_finite=check_finite)
+    rule = Forecast() if rule is None else rule
     last = min(len(history), plan.budget or len(history)) - 1
+    if type(rule) is Forecast and not warmup and all(map(history.is_finite_at, range(last + 1))):
+        stop = rule.first_stop(history.until(last), plan)
+        return last if stop is None else stop
+    runner = RuleRunner(rule, history, warmup=warmup, check_finite=check_finite)
     stops = (index for index in range(last + 1) if runner.add(history.check_at(index), plan))
     return next(stops, last)
 

@@ -1,15 +1,17 @@
 """The part that sets dropout and weight decay by the adaptive policy."""
 
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
+from overfit_lightning.curves.advice import Circumstances
 from overfit_lightning.curves.history import as_loss
 from overfit_lightning.engine import ranks
+from overfit_lightning.engine.closing import Ending
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.measure.clean_pass import OWN_ROWS, CleanScores
 from overfit_lightning.engine.measure.watch import MetricWatch, Reading
@@ -20,6 +22,7 @@ from overfit_lightning.engine.stored_state import packed_rows, unpacked_rows
 from overfit_lightning.engine.weights.pretrained import looks_pretrained
 
 _NEARLY_A_PERIOD = 0.95
+_SETTINGS = ("dropout", "weight_decay")
 
 
 class Adaptation(MeasuringPart):
@@ -116,12 +119,28 @@ class Adaptation(MeasuringPart):
         self.moves.append({"epoch": host.epoch, "step": host.global_step, **settings})
         host.output.write_scalars({f"adaptive/{name}": x for name, x in settings.items()})
 
-    def finish(self) -> None:
-        if self.moves and (settings := self._settings()) and not self.host.interrupted:
-            settled = " and ".join(f"{k.replace('_', ' ')} {x:.3g}" for k, x in settings.items())
-            summary = f"settled on {settled}, for {self._describe()}."
-            self.say(summary)
-            self.host.output.write_text(f"adaptive/{self._tag}_summary", summary)
+    def finish(self, ending: Ending) -> dict[str, str]:
+        if not self.moves or not self._settings() or self.host.interrupted:
+            return {}
+        # A move made at the check that scored the weights came too late to train them.
+        move = next((x for x in reversed(self.moves) if x["step"] < ending.step), None)
+        weights = "the best weights" if ending.best_of else "the last weights"
+        summary = f"the model's own settings, since {weights} came before any change."
+        if move is not None:
+            levels = (f"{k.replace('_', ' ')} {move[k]:.3g}" for k in _SETTINGS if k in move)
+            summary = f"{' and '.join(levels)}, which trained {weights}."
+        self.host.output.write_text(f"adaptive/{self._tag}_summary", f"Settled on {summary}")
+        return {"Settled on": summary}
+
+    def add_to(self, known: Circumstances) -> Circumstances:
+        """With what this steers, and how far it has gone."""
+        steered = self._settings()
+        highest: dict[str, Any] = {
+            name: max(x.get(name, 0.0) for x in (steered, *self.moves)) for name in steered
+        }
+        if "dropout" in steered and self._controller:
+            highest["max_dropout"] = self._controller.dropout_cap(self._policy)
+        return replace(known, steered=(*known.steered, *steered), **highest)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"bases": dict(self._dropout.own if self._dropout else {})}

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
 
 from overfit_lightning.curves import names
-from overfit_lightning.curves.diagnosis import Diagnosis, diagnose
+from overfit_lightning.curves.advice import Advice, Circumstances
+from overfit_lightning.curves.diagnosis import Diagnosis, diagnose_fit, summary_lines
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.curves.trend import MAX_POINTS
+from overfit_lightning.engine.closing import Ending
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.measure.clean_pass import OWN_ROWS, CleanScores
 from overfit_lightning.engine.measure.metric_choice import MetricChoice
@@ -43,10 +45,15 @@ class Gap(MeasuringPart):
         self._measured: CleanScores | str | None = None
         self._verdict: str | None = None
         self._charted: set[str] = set()
+        self._levels: dict[str, float] = {}
+        # The engine's account of a running fit, and the last that it gave.
+        self.ask: Callable[[dict[str, float]], Circumstances] | None = None
+        self._known = Circumstances()
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return diagnose(self.history, target=self.settings.target, baseline=self.settings.baseline)
+        settings = self.settings
+        return diagnose_fit(self.history, settings.target, settings.baseline, self._circumstances())
 
     @property
     def _prefix(self) -> str:
@@ -70,7 +77,7 @@ class Gap(MeasuringPart):
 
     def record(self, reading: Reading, regularization: dict[str, float]) -> dict[str, float]:
         """Add a check, and give the values that were logged for it."""
-        train = self._training_side(reading)
+        train, self._levels = self._training_side(reading), regularization
         short = _short_names(train)
         scalars = {}
         for key, train_value in train.items():
@@ -97,20 +104,31 @@ class Gap(MeasuringPart):
             output.write_text(f"{self._prefix}diagnosis/verdict", now.summary)
         return scalars
 
-    def finish(self) -> None:
-        output = self.host.output
-        if self.history and not self.host.interrupted and (self.verbose or output.has_dashboard):
-            diagnosis = self.diagnosis
-            self.say(f"after {len(self.history)} validation checks\n{diagnosis.summary}")
-            output.write_text(f"{self._prefix}diagnosis/summary", diagnosis.summary)
-            draw = partial(plot_history, self.history, diagnosis)
-            output.write_curves(f"{self._prefix}diagnosis/curves", draw)
+    def finish(self, ending: Ending) -> dict[str, str]:
+        output, history = self.host.output, self.history
+        if not history or self.host.interrupted or not (self.verbose or output.has_dashboard):
+            return {}
+        found = self.diagnosis
+        output.write_text(f"{self._prefix}diagnosis/summary", found.summary)
+        output.write_curves(
+            f"{self._prefix}diagnosis/curves", partial(plot_history, history, found)
+        )
+        advice = Advice(found.advice, found.code)
+        lines = summary_lines(history, found.verdict, found.evidence, advice)
+        if ending.best_of == history.name:
+            lines.pop("Best", None)
+        return lines
+
+    def release(self) -> None:
+        self._known, self.ask = self._circumstances(), None
+        super().release()
 
     def state_dict(self) -> dict[str, Any]:
         histories = {key: history.to_dict() for key, history in self.histories.items()}
         return super().state_dict() | {
             "histories": histories,
             "fallback_reason": self.fallback_reason,
+            "circumstances": asdict(self._circumstances()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -119,9 +137,13 @@ class Gap(MeasuringPart):
         choice, empty = self.watch.choice, History(train_source=self.settings.train_source)
         self.history = self.histories[choice.key] if choice else empty
         self.fallback_reason = state["fallback_reason"]
+        self._known = Circumstances(**state.get("circumstances", {}))
 
     def for_checkpoint(self, state: dict[str, Any], is_first_rank: bool) -> dict[str, Any]:
         return {"histories": {key: packed_columns(x) for key, x in state["histories"].items()}}
+
+    def _circumstances(self) -> Circumstances:
+        return self.ask(self._levels) if self.ask and self._levels else self._known
 
     def _training_side(self, reading: Reading) -> dict[str, float]:
         """The training value of each validation metric that has one."""

@@ -1,14 +1,18 @@
 """The engine of one fit: a loop reports what happens, and this has each part act in its turn."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from overfit_lightning.curves.advice import Circumstances
 from overfit_lightning.engine.adaptation import Adaptation
 from overfit_lightning.engine.averaging import Averaging
+from overfit_lightning.engine.closing import Ending, say_closing
 from overfit_lightning.engine.gap import Gap
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.interrupts import uninterrupted
@@ -52,6 +56,7 @@ class GuardedFit:
         self._validation: Validation | None = None
         self._checking: list[WatchingPart] = []
         self._sparsity, self._has_trained = 0.0, False
+        self._rate: Tensor | float = math.nan
 
     @property
     def should_stop(self) -> bool:
@@ -61,6 +66,8 @@ class GuardedFit:
     def start(self) -> None:
         """Training starts, and any state has been loaded."""
         self._share_clean_passes()
+        for gap in self._gaps:
+            gap.ask = partial(self._circumstances, self.host.run_length().planned_checks)
         for stopping in self.stoppings:
             stopping.start_with(self._folding)
         if self.averaging:
@@ -76,6 +83,8 @@ class GuardedFit:
 
     def start_batch(self) -> None:
         self.regularizers.refresh()
+        # By the end of a batch, schedulers have set the rate for the next.
+        self._rate = self.host.learning_rate()
         for part in self.parts:
             part.start_batch()
 
@@ -154,7 +163,7 @@ class GuardedFit:
         validation, self._validation = self._validation, None
         if validation is None:
             return
-        validation.logged = logged
+        validation.logged, validation.rate = logged, float(self._rate)
         derived: dict[str, float] = {}
         for monitor, reading in self._readings(self._gaps, validation, derived):
             derived |= monitor.record(reading, self.regularizers.levels())
@@ -202,16 +211,39 @@ class GuardedFit:
         return restored
 
     def finish(self) -> None:
-        """Each part says how it went. One that fails to, as on a full disk, stops no other."""
+        """Say how it went. A part that fails to, as on a full disk, stops no other."""
+        ending = (self.restoring and self.restoring.ending()) or Ending(self.host.global_step)
+        sections: list[dict[str, str]] = []
+
+        def finish(part: Part) -> None:
+            if (lines := part.finish(ending)) and part.verbose:
+                sections.append(lines)
+
         with ExitStack() as stack:
+            stack.callback(say_closing, self.host.output, sections)
             for part in reversed(self.parts):
-                stack.callback(part.finish)
+                stack.callback(finish, part)
 
     def release(self) -> None:
         if self._plateau is not None:
             self._plateau.close()
         for part in self.parts:
             part.release()
+
+    def _circumstances(self, planned_checks: int | None, levels: dict[str, float]) -> Circumstances:
+        others = (x for x in self.parts if x.regularizers and not isinstance(x, Adaptation))
+        known = Circumstances(
+            dropout=levels.get("dropout"),
+            weight_decay=levels.get("weight_decay"),
+            remedies=tuple(dict.fromkeys(part.label for part in others)),
+            is_averaged=self.averaging is not None and self.averaging.is_in_use,
+            restores_best=self.restoring is not None,
+            planned_checks=planned_checks,
+            stopped_on=next((x.history.name for x in self.stoppings if x.reason), None),
+        )
+        for adaptation in self._adaptations:
+            known = adaptation.add_to(known)
+        return known
 
     def _of_kind(self, kind: type[P]) -> list[P]:
         return [part for part in self.parts if isinstance(part, kind)]

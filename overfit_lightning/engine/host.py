@@ -137,7 +137,11 @@ class Host(Protocol):
 
     def run_length(self) -> RunLength: ...
 
-    def plan(self) -> Plan: ...
+    def plans(self) -> list[Plan]:
+        """The plans that the fit may be following, the likeliest first. The last has no rates."""
+
+    def learning_rate(self) -> Tensor | float:
+        """The one that the plans speak of, or NaN."""
 
     def plateau_schedulers(self) -> list[tuple[Any, str | None]]:
         """Each ``ReduceLROnPlateau``, and the metric that it is given, if that is known."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from overfit_lightning.engine.closing import Ending
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.measure.audit import Audit
 from overfit_lightning.engine.measure.clean_pass import CleanPass
@@ -47,8 +48,9 @@ class Part:
 
     def on_best_restored(self) -> None: ...
 
-    def finish(self) -> None:
-        """Called once when the fit ends, whether or not by an exception."""
+    def finish(self, ending: Ending) -> dict[str, str]:
+        """Called once when the fit ends, even by an exception. Gives its closing lines by label."""
+        return {}
 
     def release(self) -> None:
         """Let go of everything that points into the fit."""

@@ -1,45 +1,110 @@
-"""Reads from a fit's schedulers what the learning rate is going to do."""
+"""Finds out what the learning rate is going to do, by stepping copies of a fit's schedulers."""
 
 import copy
 import math
-from bisect import bisect_right
-from collections.abc import Iterable
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.optim import lr_scheduler as schedulers
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from overfit_lightning.curves.plan import Plan
-from overfit_lightning.engine.run_length import RunLength
+from overfit_lightning.engine.run_length import Interval, RunLength
 
-_EVERY_CHECK_UP_TO, _LATER_SAMPLES = 256, 256
-_CHECKS_WITHOUT_BUDGET = 100_000
-# These give the rate from the count alone. Most others build on the rate before.
-_STATELESS = (schedulers.LambdaLR, schedulers.OneCycleLR, schedulers.CyclicLR)
+_EVERY_CHECK_UP_TO, _LATER_SAMPLES = 1000, 256
+_CHECKS_WITHOUT_BUDGET = 2000
+# A step takes about 10 microseconds.
+_QUICK_WALK, _LONGEST_WALK = 20_000, 1_000_000
 
 
-def plan_of(length: RunLength, configs: Iterable[Any]) -> Plan:
-    """The plan, with the rates of the first scheduler whose future can be read.
+@dataclass(frozen=True)
+class Paced:
+    """A scheduler that steps ``per_check`` times from check to check, and has ``done`` so far."""
 
-    Each of ``configs`` has a ``scheduler``, which steps every ``frequency`` of its ``interval``.
+    scheduler: Any
+    per_check: float
+    done: int = 0
+
+    @classmethod
+    def of(
+        cls, scheduler: Any, interval: Interval, frequency: int, length: RunLength, done: int
+    ) -> "Paced":
+        """``done`` is in units of the interval."""
+        unit = length.accumulation if interval == "step" else length.batches
+        batches = length.batches_per_check
+        if interval == "step" and length.batches <= batches < math.inf:
+            # An epoch ends with a step, even on fewer batches than usual.
+            batches *= length.steps_per_pass * unit / length.batches
+        return cls(
+            scheduler, (batches / unit if batches != unit else 1) / frequency, done // frequency
+        )
+
+    def steps_before(self, check: int) -> int:
+        """Its steps before the last optimiser step that leads up to this check."""
+        return max(math.ceil((check + 1) * self.per_check - 1e-9) - 1, 0)
+
+
+def plan_without_rates(length: RunLength, schedulers: Iterable[Paced], model: nn.Module) -> Plan:
+    waits = [
+        math.ceil((x.scheduler.patience + x.scheduler.cooldown + 1) / _finite_or(x.per_check, 1))
+        for x in schedulers
+        if isinstance(x.scheduler, ReduceLROnPlateau)
+    ]
+    steps = _finite_or(length.batches_per_check / length.accumulation, 0)
+    momenta = [
+        layer.momentum
+        for layer in model.modules()
+        if isinstance(layer, _NormBase) and layer.track_running_stats and layer.momentum
+    ]
+    memory = 1 / (min(momenta) * length.batches_per_check) if momenta and steps else 0.0
+    return Plan(length.planned_checks or None, (), (), max(waits, default=0), steps, memory)
+
+
+def with_rates(plan: Plan, schedulers: Iterable[Paced], not_to_copy: Iterable[Any]) -> Plan:
+    """The plan with the rates still to come, as far as they can be found out.
+
+    They are those of the first optimiser that has a scheduler. The users' code that this runs
+    can reach ``not_to_copy``, and whatever their functions refer to.
     """
-    budget, batches = length.planned_checks or None, length.batches_per_check
-    rates: list[float] = []
-    checks, plateau_wait = _checks_to_sample(budget), 0
-    for config in configs:
-        unit = length.accumulation if config.interval == "step" else length.batches
-        ticks_per_check = (batches / unit if batches != unit else 1) / config.frequency
-        scheduler: Any = config.scheduler
-        if isinstance(scheduler, schedulers.ReduceLROnPlateau):
-            known = 0 < ticks_per_check < math.inf
-            wait = scheduler.patience + scheduler.cooldown + 1
-            plateau_wait = max(plateau_wait, math.ceil(wait / ticks_per_check) if known else wait)
-        elif not rates and 0 < ticks_per_check < math.inf:
-            ticks = [
-                max(math.ceil((check + 1) * ticks_per_check - 1e-9) - 1, 0) for check in checks
-            ]
-            rates = _rates(scheduler, ticks)
-    return Plan(budget, rates, checks[: len(rates)], plateau_wait)
+    planned = [
+        x
+        for x in schedulers
+        if not isinstance(x.scheduler, ReduceLROnPlateau) and _finite_or(x.per_check, 0)
+    ]
+    planned = [x for x in planned if x.scheduler.optimizer is planned[0].scheduler.optimizer]
+    if not planned:
+        return plan
+    checks = [
+        check
+        for check in _checks_to_sample(plan.budget)
+        if all(x.steps_before(check) >= x.done for x in planned)
+    ]
+    shared = list(not_to_copy)
+    rates = _rates(planned, checks, shared, _QUICK_WALK)
+    if len(rates) < len(checks):
+        jumped = _rates(planned, checks, shared, None)
+        if len(jumped) > len(rates) and np.allclose(jumped[: len(rates)], rates, 1e-3, 0):
+            rates = jumped
+        elif plan.budget:
+            rates = _rates(planned, checks, shared, _LONGEST_WALK)
+    # A scheduler that could not take one step has told nothing.
+    count = len(rates) if len(rates) > 1 else 0
+    return replace(plan, rates=rates[:count], rate_checks=checks[:count])
+
+
+def rate_of(optimizer: Optimizer) -> Tensor | float:
+    """Its highest learning rate. Reading a tensor would make a GPU wait, so that is put off."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    if isinstance(rates[0], Tensor):
+        return rates[0].clone()
+    return max((rate for rate in rates if rate is not None), default=math.nan)
 
 
 def _checks_to_sample(budget: int | None) -> list[int]:
@@ -48,28 +113,40 @@ def _checks_to_sample(budget: int | None) -> list[int]:
     return sorted({*range(min(_EVERY_CHECK_UP_TO, last + 1)), *(min(int(x), last) for x in later)})
 
 
-def _rates(scheduler: Any, ticks: list[int]) -> list[float]:
-    rates = []
-    try:
-        for tick in ticks:
-            rates.append(_rate_at(scheduler, tick))
-    except Exception:  # an unknown kind, or a user's function asked about more than it covers
-        return rates
+def _rates(
+    planned: Sequence[Paced], checks: list[int], shared: list[Any], most_steps: int | None
+) -> list[float]:
+    """Step the copies one step at a time or, without ``most_steps``, straight to each check."""
+    rates: list[float] = []
+    # Any scheduler may refuse to be copied, or to go as far or in this way.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        copies, optimizer = _copies(planned, shared)
+        done = [x.done for x in planned]
+        for check in checks:
+            for at, (paced, scheduler) in enumerate(zip(planned, copies, strict=True)):
+                due = paced.steps_before(check)
+                if most_steps is None and due > done[at]:
+                    scheduler.step(due)
+                elif most_steps and due - paced.done > most_steps:
+                    return rates
+                else:
+                    for _ in range(due - done[at]):
+                        scheduler.step()
+                done[at] = due
+            rates.append(float(rate_of(optimizer)))
     return rates
 
 
-def _rate_at(scheduler: Any, tick: int) -> float:
-    if isinstance(scheduler, schedulers.SequentialLR):
-        phase = bisect_right(scheduler._milestones, tick)
-        start = scheduler._milestones[phase - 1] if phase else 0
-        return _rate_at(scheduler._schedulers[phase], tick - start)
-    if isinstance(scheduler, schedulers.ChainedScheduler):
-        parts: list[Any] = list(scheduler._schedulers)
-        return math.prod(_rate_at(part, tick) / float(part.base_lrs[0]) for part in parts)
-    # A copy with groups of its own, since the cyclic kinds also write the momentum.
-    probe = copy.copy(scheduler)
-    probe.optimizer = copy.copy(scheduler.optimizer)
-    probe.optimizer.param_groups = [dict(group) for group in scheduler.optimizer.param_groups]
-    probe.last_epoch, probe._get_lr_called_within_step = tick, True
-    rates = probe.get_lr() if type(scheduler) in _STATELESS else probe._get_closed_form_lr()
-    return float(max(rates))
+def _copies(planned: Sequence[Paced], shared: list[Any]) -> tuple[list[Any], Optimizer]:
+    """The schedulers, on an optimiser that has groups of its own and no state."""
+    original = planned[0].scheduler.optimizer
+    weights = (weight for group in original.param_groups for weight in group["params"])
+    memo: dict[int, Any] = {id(x): x for x in (*shared, *weights)}
+    optimizer = memo[id(original)] = Optimizer.__new__(Optimizer)
+    optimizer.defaults, optimizer.state = dict(original.defaults), defaultdict(dict)
+    optimizer.param_groups = copy.deepcopy(original.param_groups, memo)
+    return copy.deepcopy([x.scheduler for x in planned], memo), optimizer
+
+
+def _finite_or(amount: float, otherwise: float) -> float:
+    return amount if 0 < amount < math.inf else otherwise

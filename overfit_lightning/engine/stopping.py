@@ -9,6 +9,7 @@ from overfit_lightning.curves.history import History
 from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.rule_runner import RuleLike, RuleRunner, describe_rule
 from overfit_lightning.engine import ranks
+from overfit_lightning.engine.closing import Ending
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.measure.metric_choice import MetricChoice
 from overfit_lightning.engine.measure.watch import MetricWatch, Reading
@@ -55,6 +56,7 @@ class Stopping(WatchingPart):
         self.stopped_epoch: int | None = None
         self.is_steered, self.restores = False, settings.restore_best_weights
         self.plan = Plan()
+        self._other_plans: list[Plan] = []
         self.best: BestWeights | None = None
         self._runner = self._new_runner(History())
         self._sparsity: float | None = None
@@ -85,7 +87,7 @@ class Stopping(WatchingPart):
             self.refuse_hidden_weights(advice)
 
     def start_with(self, folding: Folding) -> None:
-        self.plan = self.host.plan()
+        self.plan, *self._other_plans = (x.continuing(self.plan) for x in self.host.plans())
         if self.restores or self._model_holds_best:
             best = self._take_up(folding)
             if best.model_holds_best:
@@ -116,6 +118,8 @@ class Stopping(WatchingPart):
             history.train_source = gap.train_source
         if history and check.is_finite and any(ranks.gather(self.host, self._is_outdated(pruned))):
             self._runner.forget_earlier()
+        while self._other_plans and not self.plan.table.allows(len(history), check.rate):
+            self.plan = self._other_plans.pop(0)
         reason = self._runner.add(check, self.plan)
         # A user's rule might consult a clock or a random number.
         reason = ranks.of_first_rank(self.host, None if must_wait and check.is_finite else reason)
@@ -148,16 +152,25 @@ class Stopping(WatchingPart):
             )
         return True
 
-    def finish(self) -> None:
+    def finish(self, ending: Ending) -> dict[str, str]:
         self._publish()
+        lines = {}
         if self.reason:
-            self.say(f"stopped in epoch {self.stopped_epoch}: {self.reason}.")
+            lines["Stopped"] = f"in epoch {self.stopped_epoch}, because {self.reason}."
         if self.best is not None and self.best.model_holds_best:
             score = f"{self.history.name} {self.history.best_value:.4g}"
             kind = "averaged " * self._is_averaged
-            self.say(f"restored the {kind}weights from {self._place()} ({score}).")
+            lines["Restored"] = f"the {kind}weights from {self._place()} ({score})."
         if self._problem:
             self.warn(self._problem)
+        return lines
+
+    def ending(self) -> Ending | None:
+        """Which weights the model holds, if they are this part's best."""
+        history = self.history
+        if self.best is None or not self.best.model_holds_best or history.best_index is None:
+            return None
+        return Ending(history.steps[history.best_index], history.name)
 
     def verify(self) -> None:
         """Check that the restored model predicts what it did. Call it on every rank."""

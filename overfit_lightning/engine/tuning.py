@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from overfit_lightning.engine.closing import Ending
 from overfit_lightning.engine.part import Part
 from overfit_lightning.scoring.score_layout import CannotTuneError
 from overfit_lightning.scoring.temperature import TemperatureResult, fit_temperature
@@ -105,8 +106,9 @@ class Tunings(Part):
     def on_best_restored(self) -> None:
         self.model_holds_best = True
 
-    def finish(self) -> None:
+    def finish(self, ending: Ending) -> dict[str, str]:
         self.forget_if_trained_since(self.host.global_step)
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Container, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,9 +14,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.curves.plan import Plan
+from overfit_lightning.engine.isolation.fence import NotIsolatedError
+from overfit_lightning.engine.measure.extra_pass import ExtraPass
 from overfit_lightning.engine.measure.metric_choice import mode_of_metric
-from overfit_lightning.engine.rate_plan import plan_of
-from overfit_lightning.engine.run_length import RunLength
+from overfit_lightning.engine.rate_plan import Paced, plan_without_rates, rate_of, with_rates
+from overfit_lightning.engine.run_length import Interval, RunLength
 from overfit_lightning.hosts import internals
 from overfit_lightning.hosts.namespaces import Callback, is_lightnings, overrides
 from overfit_lightning.hosts.output import TrainerOutput
@@ -65,8 +70,43 @@ class TrainerHost:
             accumulation=trainer.accumulate_grad_batches,
         )
 
-    def plan(self) -> Plan:
-        return plan_of(self.run_length(), self._trainer.lr_scheduler_configs)
+    def plans(self) -> list[Plan]:
+        trainer, configs = self._trainer, self._trainer.lr_scheduler_configs
+        paces = [[self._paced(x.scheduler, x.interval, x.frequency) for x in configs]]
+        if not self.model.automatic_optimization:
+            # The module steps them itself, and only the rates that follow will tell how often.
+            intervals: tuple[Interval, ...] = ("epoch", "step")
+            paces = [[self._paced(x.scheduler, each, 1) for x in configs] for each in intervals]
+        own = [self._paced(x, "epoch", 1) for x, key in self.plateau_schedulers() if key is None]
+        bare = plan_without_rates(self.run_length(), paces[0] + own, self.model)
+        if all(isinstance(x.scheduler, ReduceLROnPlateau) for x in configs):
+            return [bare]
+        shared = [trainer, *vars(trainer).values(), *self.model.modules(), *trainer.optimizers]
+        reads = [partial(with_rates, bare, paced, shared) for paced in paces]
+        if self.steps.obstacle():
+            return [*(read() for read in reads), bare]
+        extra, plans = ExtraPass(self), []
+        for read in reads:
+            with suppress(NotIsolatedError), extra.isolated():
+                plans.append(extra.run_fenced("the scheduler could not be stepped", read))
+        return [*plans, bare]
+
+    def learning_rate(self) -> torch.Tensor | float:
+        planned = (
+            x.scheduler.optimizer
+            for x in self._trainer.lr_scheduler_configs
+            if not isinstance(x.scheduler, ReduceLROnPlateau)
+        )
+        optimizer = next(chain(planned, self.optimizers), None)
+        return math.nan if optimizer is None else rate_of(optimizer)
+
+    def _paced(self, scheduler: Any, interval: Any, frequency: int) -> Paced:
+        length, done = self.run_length(), self.steps_done
+        if interval == "epoch":
+            # Its count moves on with an epoch's last batch, before the Trainer's does.
+            is_stream = math.isinf(length.batches)
+            done = self.epoch if is_stream else int(done // length.steps_per_pass)
+        return Paced.of(scheduler, interval, frequency, length, done)
 
     def plateau_schedulers(self) -> list[tuple[Any, str | None]]:
         found: dict[int, tuple[Any, str | None]] = {

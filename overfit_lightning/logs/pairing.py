@@ -115,6 +115,7 @@ def _as_run(stage: _Stage, choice: Choice, table: Table, path: Path, part: str) 
         steps=steps,
         epochs=epochs,
         running=running,
+        rates=rates if np.isfinite(rates).any() else None,
         mode=choice.mode,
         name="+".join(choice.val),
         train_source=choice.train_source,

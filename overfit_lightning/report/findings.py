@@ -14,7 +14,7 @@ from overfit_lightning.curves.rule_runner import replay
 from overfit_lightning.logs.columns import respell
 from overfit_lightning.logs.run import Run
 
-# The rule takes about 0.1 ms a check, so a longer run is replayed on evenly spaced checks.
+# The rule takes time at each check, so a longer run is replayed on evenly spaced checks.
 MAX_REPLAYED = 10_000
 TABLE_HEADINGS = ("Run", "Verdict", "Best", "At", "Last gap", "After best", "Stopper")
 
@@ -38,10 +38,6 @@ class Findings:
     @property
     def verdict(self) -> str:
         return self.diagnosis.verdict.value
-
-    @property
-    def advice(self) -> str:
-        return self.diagnosis.advice.replace("target=", "--target")
 
     @property
     def stops_early(self) -> bool:
@@ -100,7 +96,8 @@ class Findings:
             "n_checks": len(history),
             "verdict": self.verdict,
             "evidence": self.diagnosis.evidence,
-            "advice": self.advice,
+            "advice": self.diagnosis.advice,
+            "code": self.diagnosis.code,
             "best_index": best,
             "best_epoch": history.best_epoch,
             "best_step": None if best is None else history.check_at(best).step,
@@ -168,7 +165,8 @@ class Findings:
             cause = ": it waits out a learning-rate warm-up, and that took most of the run"
             return f"Would have let it run to the end{cause * is_warming_up}."
         saving = self.share_after(self.stop_index)
-        stop = f"Would have stopped at {self.place(self.stop_index)}, saving {saving:.0%}"
+        too_soon = " too soon," * (self.verdict == "improving")
+        stop = f"Would have stopped{too_soon} at {self.place(self.stop_index)}, saving {saving:.0%}"
         kept, best = self._best_until(self.stop_index), self.history.best_value
         if kept is None or best is None:
             return f"{stop}."

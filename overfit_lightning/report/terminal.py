@@ -52,7 +52,8 @@ def _details(item: Findings) -> Table:
             ("Verdict", verdict + item.diagnosis.evidence),
             *((label, Text(fact)) for label, fact in item.facts().items()),
             *(("Note", Text(note)) for note in item.notes),
-            ("Next", Text(item.advice)),
+            ("Next", Text(item.diagnosis.advice)),
+            ("", Text(item.diagnosis.code, "cyan")),
         ]
     )
 
@@ -75,10 +76,14 @@ def _footnotes(findings: list[Findings], *, in_full: bool) -> Table:
     ranks: dict[tuple[str, str], list[str]] = {}
     for rank, item in enumerate(findings, 1):
         ranks.setdefault(("Read", f"{item.columns}."), []).append(str(rank))
-    for label, texts in (("Note", lambda x: x.notes), ("Next", lambda x: [x.advice])):
-        for rank, item in enumerate(findings, 1):
-            for text in texts(item):
-                ranks.setdefault((label, text), []).append(str(rank))
+    for rank, item in enumerate(findings, 1):
+        for note in item.notes:
+            ranks.setdefault(("Note", note), []).append(str(rank))
+    # Advice has each run's own numbers, so only the best run of each verdict gets it.
+    leaders = {item.verdict: rank for rank, item in reversed(list(enumerate(findings, 1)))}
+    for rank in sorted(leaders.values()):
+        diagnosis = findings[rank - 1].diagnosis
+        ranks.setdefault(("Next", f"{diagnosis.advice}\n{diagnosis.code}"), []).append(str(rank))
     return _labelled(
         [
             (label, Text(text if len(which) == len(findings) else f"#{', '.join(which)}: {text}"))

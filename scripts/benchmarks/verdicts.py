@@ -14,6 +14,7 @@ from runmedic.model import Run
 
 import overfit_lightning as ol
 from scripts.fitting.curve_sets import flat_curves, has_overfitted, read_curves, rising_curves
+from scripts.fitting.stopping_scores import seen_in
 
 
 def ours(train, val):
@@ -64,11 +65,10 @@ def main():
     for correlation in (0, 0.8):
         curves = list(flat_curves(300, 60, correlation, seed=2000, descent=1.0))
         row(f"Falls, then flat, correlation {correlation}", curves, at_any_check)
-    held_out = [curve for curve in read_curves(sys.argv[1:]) if curve.fold(3) == 0]
-    for times in (3, 5):
-        curves = [curve for curve in held_out if has_overfitted(curve, times)]
-        label = f"Overfitted, rise over {times} times the noise"
-        row(label, curves, at_the_end)
+    held_out = [seen_in(x, "budget") for x in read_curves(sys.argv[1:]) if x.fold(3) == 0]
+    risen = [curve for curve in held_out if has_overfitted(curve, 3)]
+    row("Ends 10% above its minimum", risen, at_the_end)
+    row("The clear cases among those", [x for x in risen if has_overfitted(x, 3, True)], at_the_end)
     rising = [curve for curve in rising_curves(400, 60, seed=0) if has_overfitted(curve, 3)]
     row("Synthetic, rise of 10% to 20%", rising, at_the_end)
     for checks in (100, 5000):

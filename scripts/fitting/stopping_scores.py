@@ -1,40 +1,44 @@
-"""Cost, regret and the patience frontier, as docs/benchmarks.md defines them."""
+"""Cost, regret, ruin and the patience frontier, as docs/benchmarks.md defines them."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from overfit_lightning.rules import Plan
 
-MAX_REGRET = 0.25
+MAX_REGRET, RUIN = 0.25, 0.5
 PATIENCES, DELTAS = np.arange(1, 201), (0, 0.001, 0.003, 0.01)
-# Authors of these often stopped early, so their length would give the answer away.
-UNKNOWN_BUDGET = {"github"}
 
 
 def oriented(curve):
     return np.array(curve.val) * (1 if curve.mode == "min" else -1)
 
 
-def regrets(curve):
-    """The regret of stopping after each check."""
+def shortfalls(curve):
+    """For each check, how far the best so far is from the whole curve's, as a share of that."""
     bests = np.minimum.accumulate(oriented(curve))
-    return np.minimum((bests - bests[-1]) / max(abs(bests[-1]), 1e-12), MAX_REGRET)
+    return (bests - bests[-1]) / max(abs(bests[-1]), 1e-12)
 
 
 def score(curves, stops):
-    """Mean cost and regret. ``stops`` has a check, or a row of them, for each curve."""
-    pairs = [
-        ((stop + 1) / len(c.val), regrets(c)[stop]) for c, stop in zip(curves, stops, strict=True)
-    ]
-    return np.mean(pairs, axis=0)
+    """Mean cost, regret and ruin. ``stops`` has a check, or a row of them, for each curve."""
+    lost = np.array([shortfalls(c)[stop] for c, stop in zip(curves, stops, strict=True)])
+    costs = [(stop + 1) / len(c.val) for c, stop in zip(curves, stops, strict=True)]
+    return np.mean([costs, np.minimum(lost, MAX_REGRET), lost > RUIN], axis=1)
 
 
 def plans(curve):
     """What a rule is told, by setting. ``trainer`` is all that a live Trainer would know."""
-    if curve.family in UNKNOWN_BUDGET:
-        return dict.fromkeys(("trainer", "budget", "nothing"), Plan())
-    budget = len(curve.val)
-    known = Plan(budget, curve.rates or (), plateau_wait=curve.plateau_wait)
-    return {"trainer": known, "budget": Plan(budget), "nothing": Plan()}
+    budget = Plan(len(curve.val))
+    return {"trainer": curve.plan or Plan(), "budget": budget, "nothing": Plan()}
+
+
+def seen_in(curve, setting):
+    """Without a Trainer there is only the running loss to go by."""
+    if setting == "trainer":
+        return curve
+    train = curve.running if curve.is_clean else curve.train
+    return replace(curve, train=train, is_clean=False, rates=None)
 
 
 def patience_stops(curve):
@@ -56,7 +60,7 @@ class Frontier:
     def __init__(self, curves):
         self.settings = score(curves, [patience_stops(curve) for curve in curves]).T
         hull = []
-        for cost, regret in sorted({*map(tuple, self.settings), (1.0, 0.0)}):
+        for cost, regret in sorted({*map(tuple, self.settings[:, :2]), (1.0, 0.0)}):
             if hull and regret >= hull[-1][1]:
                 continue
             while len(hull) > 1 and _slope(*hull[-2:]) >= _slope(hull[-1], (cost, regret)):

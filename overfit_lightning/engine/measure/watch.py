@@ -1,5 +1,6 @@
 """Follows one validation metric, and the running training loss from one check to the next."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -26,6 +27,7 @@ class Validation:
     rows: dict[int, int] = field(default_factory=dict)
     returned: dict[int, BatchMean] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
+    rate: float = math.nan
 
     def add_batch(self, loader: int, rows: int, output: Any) -> None:
         self.rows[loader] = self.rows.get(loader, 0) + rows
@@ -100,6 +102,7 @@ class MetricWatch:
         if choice.key not in values:
             return None
         check = choice.check(values, means["loss"], means["twin"], host.global_step, host.epoch)
+        check = check._replace(rate=validation.rate)
         self._start_interval()
         return Reading(choice, values, check, ranks.rows_behind(logged))
 

@@ -14,7 +14,7 @@ from overfit_lightning.curves.plan import Plan
 from overfit_lightning.engine.guarded_fit import GuardedFit
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.measure.step_values import as_scalar
-from overfit_lightning.engine.rate_plan import plan_of
+from overfit_lightning.engine.rate_plan import Paced, plan_without_rates, with_rates
 from overfit_lightning.engine.run_length import RunLength
 from overfit_lightning.runners.fast.scores import PassScores
 
@@ -67,9 +67,14 @@ class _MemberHost:
     def global_step(self) -> int:
         return self.model.trainer.global_step
 
-    def plan(self) -> Plan:
+    def plans(self) -> list[Plan]:
         member, batches = self._member, len(self._member.loader)
-        return plan_of(RunLength(member.options["max_epochs"], batches, batches), member.schedulers)
+        length = RunLength(member.options["max_epochs"], batches, batches)
+        paced = [
+            Paced.of(x.scheduler, x.interval, x.frequency, length, 0) for x in member.schedulers
+        ]
+        bare = plan_without_rates(length, paced, self.model)
+        return [with_rates(bare, paced, self.model.modules())]
 
     def may_stop(self, *, is_at_start: bool = False) -> bool:
         return self.epoch + 1 >= (self._member.options.get("min_epochs") or 0)
