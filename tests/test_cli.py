@@ -40,7 +40,7 @@ def test_one_run(diagnose):
         f"{(19 - BEST) / 20:.0%} of the training",
         f"stopped at epoch {stop}, saving {(19 - stop) / 20:.0%} and keeping the best",
         "val_loss against loss",
-        "more dropout",
+        "L.Trainer(callbacks=ol.guard())",
     ):
         assert words in out
 

@@ -35,7 +35,7 @@ def test_config_runs_and_so_does_the_copy_that_it_saves(config, monkeypatch, cap
     script = ROOT / "examples/lightning_cli.py"
     short = ["--trainer.max_epochs=2", "--trainer.limit_train_batches=3"]
     run_script(script, monkeypatch, "fit", "--config", config, *short)
-    first = re.search("restored the .*", capsys.readouterr().out)[0]
+    first = re.search("Restored: .*", capsys.readouterr().out)[0]
     run_script(script, monkeypatch, "fit", "--config", "lightning_logs/version_0/config.yaml")
     assert first in capsys.readouterr().out
 

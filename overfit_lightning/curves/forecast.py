@@ -48,7 +48,7 @@ class Forecast(Rule):
         outlook = Outlook(progress, plan, np.array([len(progress) - 1]))
         if not self._stops(outlook)[0] or self._is_gaining(history):
             return None
-        [gain], [since] = forecast(outlook, self.network()), outlook.since_best
+        gain, since = forecast(outlook, self.network()).item(), outlook.since_best.item()
         state = describe_divergence(history) or f"{history.name} has levelled off"
         waited = f"{since} validation check{'s' * (since != 1)} after its best"
         if gain >= self.tolerance:

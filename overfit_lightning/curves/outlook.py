@@ -19,6 +19,7 @@ _LONGEST, _MANY_STEPS, _HIGHEST = 2000, 1000, 4.0
 _NORM_MEMORIES = 6
 _FIRST_STEPS = 200
 _COOL, _DRIFT = 0.2, 0.01
+_WILD_SWING, _WILD_NOISE = 1.0, 0.1
 _HALF, _THIRD = POINTS // 2, POINTS // 3
 _LATEST, _RECENT, _FAR, _SINCE_BEST = range(len(WINDOWS))
 
@@ -110,13 +111,20 @@ class Outlook:
                 count < _NORM_MEMORIES * plan.norm_memory,
                 (steps > 0) & (steps < _FIRST_STEPS) & (count < self.end // 4),
                 self._awaits_a_rate(),
-                self._is_upset_in_eval_mode() & ~self.is_hopeless(),
+                self._is_erratic() & ~self.is_hopeless(),
             ]
         )
 
     def is_hopeless(self) -> np.ndarray:
         """Whether to stop whatever the forecast, which is unreliable far from the fitted runs."""
-        return ~self._knows_end & (self.since_best > 4 * self._best_index + 500)
+        windows, since_best = self._windows, self.since_best
+        is_running_away = (
+            (since_best >= 20)
+            & (self._lowest[:, _LATEST] > np.log(2))
+            & (windows.direction[:, _SINCE_BEST].mean(-1) > 0.5)
+            & (_fall(windows.train[:, _LATEST].min(-1), self._at_best.train) > 0.5)
+        )
+        return is_running_away | (~self._knows_end & (since_best > 4 * self._best_index + 500))
 
     def _plan_features(self) -> dict[str, np.ndarray]:
         plan, count, table = self._plan, self.count, self._plan.table
@@ -166,11 +174,10 @@ class Outlook:
         will_cool = self._knows_end & (table.ahead[0][row] < _COOL * table.rates[row])
         return is_hot & will_cool & (self._slope[:, _FAR] < -_DRIFT)
 
-    def _is_upset_in_eval_mode(self) -> np.ndarray:
-        """Overfitting cannot make the training rows score worse, and stale statistics can."""
-        clean = self._windows.clean[:, _LATEST].min(-1)
-        has_risen = _fall(clean, self._at_best.clean) > 0.2
-        return has_risen & (self._now.train < self._at_best.train)
+    def _is_erratic(self) -> np.ndarray:
+        """Whether validation swings so far, and down again, that any check may be a new best."""
+        swing = self._highest[:, _FAR] - self._lowest[:, _RECENT]
+        return (swing > _WILD_SWING) & (self._noise[:, _FAR] > _WILD_NOISE)
 
     def _has_started(self) -> np.ndarray:
         """Whether either curve has left the level at which the run began."""

@@ -16,8 +16,8 @@ class Columns(NamedTuple):
     """What is noted of each check, with lower being better.
 
     Attributes:
-        train: The running training loss, or 0 until there is one.
-        clean: The loss on training data in eval mode, or NaN.
+        train: The running training loss, or 0 until there is one. Not a monitor's clean one,
+            since adding a monitor must not move the stop.
         peak: The worst value since the best.
         bend: The second difference, as a share of the values; a measure of noise.
         direction: The sign of the latest change.
@@ -25,7 +25,6 @@ class Columns(NamedTuple):
 
     val: np.ndarray
     train: np.ndarray
-    clean: np.ndarray
     best: np.ndarray
     best_index: np.ndarray
     peak: np.ndarray
@@ -50,7 +49,6 @@ class Progress:
     def add(self, history: History, index: int) -> None:
         """Take in a finite check."""
         check, self.is_score = history.check_at(index), history.mode == "max"
-        is_clean = history.train_source == "clean"
         val = -check.val if self.is_score else check.val
         if val < self._best:
             self._best, self._best_index, self._peak = val, self._count, val
@@ -62,7 +60,6 @@ class Progress:
             self._table = np.hstack([self._table, np.empty_like(self._table)])
         self._table[:, self._count] = (
             *(val, self._trains[-1] if self._trains else 0.0),
-            check.train if is_clean and not self.is_score else math.nan,
             *(self._best, self._best_index, self._peak, _bend(vals), _bend(self._trains)),
             (val > vals[-2]) - (val < vals[-2]) if self._count else 0,
             check.rate,

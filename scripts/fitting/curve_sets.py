@@ -27,7 +27,6 @@ class Curve:
     val: list
     mode: str = "min"
     running: list | None = None
-    is_clean: bool = False
     rates: list | None = None
     plan: Plan | None = None
     origin: str | None = None
@@ -35,14 +34,7 @@ class Curve:
 
     def history(self, checks=None):
         train, running, rates = (x and x[:checks] for x in (self.train, self.running, self.rates))
-        return ol.History(
-            train,
-            self.val[:checks],
-            running=running,
-            rates=rates,
-            mode=self.mode,
-            train_source="clean" if self.is_clean else "recorded",
-        )
+        return ol.History(train, self.val[:checks], running=running, rates=rates, mode=self.mode)
 
     def fold(self, folds):
         return zlib.crc32(self.group.encode()) % folds
@@ -76,9 +68,6 @@ def _lines(paths):
 def _curve_of(line):
     fields = (line[key] for key in ("set", "group", "train", "val"))
     curve = Curve(*fields, rates=line.get("lr"), test=line.get("test"))
-    # Half of the runs that have a clean training loss stand for a fit with a monitor.
-    if "clean" in line and (line["set"] == "guarded" or curve.fold(2)):
-        curve = replace(curve, train=line["clean"], running=line["train"], is_clean=True)
     # Authors of public logs often stopped early, so their length would give the answer away.
     if line["set"].startswith("github"):
         return curve
@@ -90,7 +79,7 @@ def _curve_of(line):
 
 
 def _derived(curve, family, **changes):
-    return replace(curve, family=family, origin=curve.family, is_clean=False, test=None, **changes)
+    return replace(curve, family=family, origin=curve.family, test=None, **changes)
 
 
 def flat_curves(count, checks, correlation, seed, noises=(0.02,), descent=0.0):

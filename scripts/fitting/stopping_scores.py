@@ -34,11 +34,8 @@ def plans(curve):
 
 
 def seen_in(curve, setting):
-    """Without a Trainer there is only the running loss to go by."""
-    if setting == "trainer":
-        return curve
-    train = curve.running if curve.is_clean else curve.train
-    return replace(curve, train=train, is_clean=False, rates=None)
+    """A log is taken to lack the learning rates."""
+    return curve if setting == "trainer" else replace(curve, rates=None)
 
 
 def patience_stops(curve):

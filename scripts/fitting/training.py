@@ -114,6 +114,7 @@ def _plain_rows(run):
             row[name] = loss_of(outputs, targets).item()
             if not targets.is_floating_point() and name != "test":
                 row[f"{name}_accuracy"] = (outputs.argmax(1) == targets).float().mean().item()
+        del row["clean"]
         reads = {"plateau": ["val"], "training_plateau": ["train"]}.get(run.schedule, [])
         scheduler.step(*(row[name] for name in reads))
         yield row
@@ -122,10 +123,7 @@ def _plain_rows(run):
 class _Module(L.LightningModule):
     def __init__(self, run):
         super().__init__()
-        self.run, self.model, self.rates = run, run.model, []
-
-    def on_train_epoch_start(self):
-        self.rates.append(self.run.optimizer.param_groups[0]["lr"])
+        self.run, self.model = run, run.model
 
     def training_step(self, batch, batch_idx):
         return loss_of(self.model(batch[0]), batch[1])
@@ -148,12 +146,11 @@ def _guarded_rows(run):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    module = _Module(run)
     trainer.fit(
-        module,
+        _Module(run),
         DataLoader(Rows(*run.splits[0]), run.batch_size, shuffle=True, collate_fn=tuple),
         DataLoader(Rows(*run.splits[1]), 1024, collate_fn=tuple),
     )
     history = stopper.history
-    for row in zip(module.rates, history.running, history.train, history.val, strict=True):
-        yield dict(zip(("lr", "train", "clean", "val"), row, strict=True))
+    for row in zip(history.rates, history.running, history.val, strict=True):
+        yield dict(zip(("lr", "train", "val"), row, strict=True))

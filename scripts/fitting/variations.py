@@ -26,7 +26,7 @@ def varied(curve, random):
             x if x is None else np.abs(x) ** power + floor for x in (train, val, running)
         )
         val = val * np.exp(random.choice([0, 0, 0, 0.003, 0.02]) * random.normal(size=len(val)))
-        if train is not None and not curve.is_clean:  # as under augmentation or a penalty
+        if train is not None:  # as under augmentation or a penalty
             train = train + random.choice([0, 0, 0.1, 0.5]) * val.min()
     if plan:
         plan = Plan(

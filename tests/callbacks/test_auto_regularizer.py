@@ -158,16 +158,14 @@ def test_biases_and_norms_keep_their_own_decay():
     assert module.bias[0].item() == pytest.approx((1 - 0.05 * 0.01) ** 40, abs=0.003)
 
 
-def test_every_move_is_logged_and_the_summary_names_values_and_layers(capsys):
+def test_every_move_is_logged_and_the_summary_names_those_that_trained(capsys):
     regularizer, logger = ol.AutoRegularizer(), CSVLogger(".")
     logged = []
     logger.log_metrics = lambda metrics, step: logged.append(metrics.get("adaptive/dropout"))
     fit(Net(), regularizer, logger=logger, max_epochs=10)
     assert [x for x in logged if x is not None] == [move["dropout"] for move in regularizer.moves]
-    last = regularizer.moves[-1]
-    expected = (
-        f"dropout {last['dropout']:.3g} and weight decay {last['weight_decay']:.3g}, for net.3"
-    )
+    last = regularizer.moves[-2]
+    expected = f"dropout {last['dropout']:.3g} and weight decay {last['weight_decay']:.3g}, which"
     assert expected in capsys.readouterr().out
 
 

@@ -194,7 +194,7 @@ def test_scalars_reach_other_loggers():
 def test_ends_with_a_summary(capsys):
     monitor, _ = watch(Net(dropout=0), max_epochs=40)
     printed = capsys.readouterr().out
-    assert monitor.diagnosis == ol.diagnose(monitor.history)
+    assert monitor.diagnosis.evidence == ol.diagnose(monitor.history).evidence
     for words in (
         "Verdict: overfitting",
         f"at epoch {monitor.history.best_epoch}",

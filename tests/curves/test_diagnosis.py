@@ -133,3 +133,44 @@ def test_a_smooth_rise_from_the_first_check():
 def test_the_clean_training_curve_counts_and_not_the_running_one():
     history = ol.History(*RUNS["memorizing"], running=np.ones(60), train_source="clean")
     assert ol.diagnose(history).verdict == "memorizing"
+
+
+def dropping(after, seed, knows_rates):
+    """A rate drop at check 150 of 200, and then validation at ``after``."""
+    time, noise = np.arange(200), np.random.default_rng(seed).normal(0, 0.008, 200)
+    level = 1 + np.exp(-time / 6) - 0.3 * (time >= 150)
+    rates = np.where(time < 150, 0.1, 0.01) if knows_rates else None
+    return ol.History(
+        0.9 * level - time / 2000, level + np.pad(after, (150, 0)) + noise, rates=rates
+    )
+
+
+@pytest.mark.parametrize("knows_rates", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_the_stretch_since_the_last_drop_decides(seed, knows_rates):
+    verdicts = [
+        ol.diagnose(dropping(np.linspace(0, change, 50), seed, knows_rates)).verdict
+        for change in (0.1, 0, -0.1)
+    ]
+    assert verdicts == ["overfitting", "good_fit", "improving"]
+
+
+def test_a_frozen_run_with_a_wide_gap_is_no_good_fit():
+    assert ol.diagnose(ol.History(FALLING, 2 * FALLING)).verdict == "memorizing"
+
+
+def test_a_run_whose_last_checks_are_its_best_is_not_flat():
+    val = np.where(T < 57, noisy(1, 0, seed=0), 0.9 - 0.01 * (T - 57))
+    assert ol.diagnose(ol.History(0.9 * val, val)).verdict == "improving"
+    assert "flat" not in ol.diagnose(ol.History(*RUNS["good_fit"])).evidence
+
+
+def test_a_run_that_ends_after_a_restart_has_not_diverged():
+    rates = 1 + np.cos(np.pi * (T % 25) / 25)
+    val = np.exp(-T / 80) + 0.3 * rates
+    assert ol.diagnose(ol.History(0.9 * val, val, rates=rates)).verdict == "improving"
+
+
+def test_training_rows_that_score_worse_only_in_eval_mode():
+    history = ol.History(*RUNS["diverged"], running=np.exp(-T / 20), train_source="clean")
+    assert "BatchNorm" in ol.diagnose(history).advice

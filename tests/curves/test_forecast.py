@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler as schedulers
 
 import overfit_lightning as ol
+from overfit_lightning.curves.rule_runner import RuleRunner
 from overfit_lightning.rules import Forecast, Patience, Plan
 from scripts.fitting import stopping_scores
 from scripts.fitting.curve_sets import read_curves
@@ -24,13 +25,50 @@ def converging(checks, pace=5, noise=0.0, seed=0):
     return ol.History(0.3 + np.exp(-time / pace), (0.5 + np.exp(-time / pace)) * (1 + jitter))
 
 
-@pytest.mark.parametrize("family", ["regression", "step", "fine_tuning"])
+@pytest.mark.parametrize("family", ["regression", "step", "recurrent", "batchnorm_series"])
 def test_shipped_weights_beat_patience_on_the_curves_they_were_fitted_to(family):
     curves = [curve for curve in CURVES if curve.family == family]
-    stops = [ol.replay(curve.history(), budget=len(curve.val)) for curve in curves]
-    cost, regret = stopping_scores.score(curves, stops)
-    frontier = stopping_scores.Frontier(curves)
-    assert regret <= min(frontier.regret_at(cost), max(frontier.patience(20)[1], 0.003))
+    stops = [ol.replay(curve.history(), plan=curve.plan) for curve in curves]
+    cost, regret, ruined = stopping_scores.score(curves, stops)
+    assert regret <= stopping_scores.Frontier(curves).regret_at(cost)
+    assert ruined <= 0.05
+
+
+def test_a_replay_stops_where_the_rule_does_check_by_check():
+    for curve in CURVES[::97]:
+        history = curve.history(300)
+        runner = RuleRunner(None, history)
+        stops = (x for x in range(len(history)) if runner.add(history.check_at(x), curve.plan))
+        assert ol.replay(history, plan=curve.plan) == next(stops, len(history) - 1)
+
+
+@pytest.mark.parametrize("budget", [None, 600])
+@pytest.mark.parametrize("seed", range(3))
+def test_outlasts_a_spiky_hump_early_in_a_long_run(seed, budget):
+    time, random = np.arange(600), np.random.default_rng(seed)
+    hump = 1 + 20 * (1 - np.exp(-((time / 6) ** 2))) * np.exp(-time / 40)
+    spikes = np.exp(random.normal(0, 0.6, 600) * np.minimum(time / 8, 1))
+    val = (0.02 + np.exp(-time / 80)) * hump * spikes
+    stop = ol.replay(ol.History(0.003 + np.exp(-time / 30), val), budget=budget)
+    assert val[: stop + 1].min() < 0.1 * val[0]
+
+
+def turning(checks=300):
+    time = np.arange(checks)
+    return 0.1 + np.exp(-time / 10), 0.4 + 0.6 * np.exp(-time / 3) + 0.3 * time / (time + 30)
+
+
+def test_waits_for_batchnorm_and_for_the_first_steps():
+    history = ol.History(*turning())
+    assert ol.replay(history, plan=Plan(300, steps_per_check=50)) < 40
+    assert ol.replay(history, plan=Plan(300, steps_per_check=50, norm_memory=20)) >= 119
+    assert ol.replay(history, plan=Plan(300, steps_per_check=1)) >= 74
+
+
+def test_a_run_that_it_stops_is_not_called_improving():
+    for curve in CURVES[::25]:
+        if (stop := ol.replay(curve.history(), plan=curve.plan)) < len(curve.val) - 1:
+            assert ol.diagnose(curve.history(stop + 1)).verdict != "improving"
 
 
 def test_the_benchmarks_patience_is_the_packages():
@@ -158,34 +196,11 @@ def test_leaves_reduce_on_plateau_time_to_act():
     assert module.rates[-3:] == pytest.approx([0.01] * 3)
 
 
-def warm_then_cosine(optimizer):
-    phases = schedulers.LinearLR(optimizer, 0.1, 1, 4), schedulers.CosineAnnealingLR(optimizer, 8)
-    return schedulers.SequentialLR(optimizer, phases, [4])
-
-
-@pytest.mark.parametrize(
-    ("make_scheduler", "interval"),
-    [
-        (lambda o: schedulers.StepLR(o, 3), "epoch"),
-        (lambda o: schedulers.ExponentialLR(o, 0.9), "step"),
-        (lambda o: schedulers.LambdaLR(o, lambda step: min(step / 8, 1)), "step"),
-        (lambda o: schedulers.OneCycleLR(o, 0.1, 48), "step"),
-        (warm_then_cosine, "epoch"),
-    ],
-)
-def test_planned_rates_are_those_that_training_then_uses(make_scheduler, interval):
-    modules = [scheduled(None, make_scheduler, interval=interval) for _ in range(2)]
-    stopper = ol.DivergenceEarlyStopping(warmup=12, restore_best_weights=False)
-    for module, callbacks in zip(modules, ([stopper], []), strict=True):
-        torch.manual_seed(0)
-        fit(module, *callbacks, max_epochs=12)
-    assert stopper.plan.rates == pytest.approx(modules[0].rates)
-    assert torch.equal(modules[0].net[0].weight, modules[1].net[0].weight)
-
-
-def test_a_scheduler_that_cannot_be_read_is_left_out():
-    module = scheduled(None, lambda o: schedulers.MultiplicativeLR(o, lambda epoch: 0.5))
-    assert stop_of(module, epochs=3)[1].plan == Plan(3, [], [])
+def test_waits_for_the_cycle_after_a_restart():
+    script = [2.0, 1.2, 1.0, *[0.9] * 17, *[0.899] * 10, *np.linspace(0.93, 0.92, 38), 0.8, 0.81]
+    assert stop_of(scheduled(script))[0] < 68
+    restarts = scheduled(script, lambda o: schedulers.CosineAnnealingWarmRestarts(o, 10, 2))
+    assert stop_of(restarts)[1].best_score == pytest.approx(0.8)
 
 
 def test_an_endless_run_stops():

@@ -156,7 +156,7 @@ def test_watching_does_not_move_the_default_stop():
 
     monitor, _ = run_twice(Net, extras=extras, max_epochs=80)
     assert stoppers[0].stopped_epoch == stoppers[1].stopped_epoch < 79
-    assert ol.replay(monitor.history, budget=80) == stoppers[1].stopped_epoch
+    assert ol.replay(monitor.history, plan=stoppers[1].plan) == stoppers[1].stopped_epoch
 
 
 def test_scores_the_averaged_weights_that_are_validated():
