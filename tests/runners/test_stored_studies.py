@@ -40,6 +40,12 @@ def test_a_study_of_format_1_is_refused_for_another_model(monkeypatch):
         search(shutil.copytree(FIXTURES / "study-1", "study"))
 
 
+def test_a_study_of_format_1_opens_wherever_the_default_rule_stops_today(monkeypatch):
+    monkeypatch.setattr(ol.rules.Forecast, "reason_to_stop", lambda *_: "at once")
+    found = search(shutil.copytree(FIXTURES / "study-1", "study"))
+    assert list(found.results["mean"]) == pytest.approx([0.6953, 0.6899], abs=1e-4)
+
+
 def test_an_ensemble_of_format_1():
     ensemble = ol.Ensemble.load(FIXTURES / "ensemble-1.pt", ol.demo.MLP)
     assert list(ensemble.predict(X[:2])) == ["no", "yes"]

@@ -1,5 +1,6 @@
 """Checks a folder of format 1, which has no replays, by running one of its jobs again."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,9 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
+from overfit_lightning.curves.forecast import Forecast
 from overfit_lightning.hosts.callback import HostedCallback
 from overfit_lightning.runners.job import Job, Outcome
-from overfit_lightning.runners.setup import Setup, is_estimator
+from overfit_lightning.runners.setup import TRAINER_PREFIX, Setup, is_estimator
 from overfit_lightning.runners.sharing import unshare
 
 Run = Callable[[Setup, Job], Outcome]
@@ -20,10 +23,19 @@ _ROUNDING, _NUDGE, _MARGIN = 1e-3, 1e-5, 10
 
 
 def repeats(setup: Setup, job: Job, stored: Outcome, run: Run) -> bool:
-    callbacks = setup.trainer_options(job)["callbacks"]
+    options = setup.trainer_options(job)
+    callbacks = options["callbacks"]
     members = (x for each in callbacks if isinstance(each, HostedCallback) for x in each.members)
     if any(x.part.regularizers and x.reads_validation for x in members):
         return True  # the adaptive policy is no longer the one that made it
+    if any(map(_stops_by_forecast, callbacks)):
+        # Nor is the forecast, so this fit is ended where that one was.
+        if options.get("val_check_interval", 1.0) != 1.0:
+            return True
+        ending = [
+            _ending_after(stored.epochs, x) if _stops_by_forecast(x) else x for x in callbacks
+        ]
+        job = replace(job, params={**job.params, f"{TRAINER_PREFIX}callbacks": ending})
     if (again := run(setup, job)).error:
         return False
     if (apart := _distance(stored, again)) <= _ROUNDING:
@@ -33,6 +45,18 @@ def repeats(setup: Setup, job: Job, stored: Outcome, run: Run) -> bool:
     # A long fit amplifies rounding, and a nudge to the first weights shows by how much.
     nudged = (run(replace(setup, make_model=_nudged(setup, x)), job) for x in (1, 2))
     return apart <= _MARGIN * max(_distance(again, other) for other in nudged)
+
+
+def _stops_by_forecast(callback: Any) -> bool:
+    is_stopper = isinstance(callback, DivergenceEarlyStopping)
+    return is_stopper and isinstance(callback.rule, Forecast | None)
+
+
+def _ending_after(epochs: int, stopper: DivergenceEarlyStopping) -> DivergenceEarlyStopping:
+    stopper = copy.copy(stopper)
+    stopper.rule = lambda history: history.epochs[-1] + 1 >= epochs
+    stopper.start_afresh()
+    return stopper
 
 
 def _distance(one: Outcome, other: Outcome) -> float:
