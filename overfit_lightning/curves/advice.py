@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from overfit_lightning.curves.history import History
-from overfit_lightning.curves.trend import Trend, training_share
+from overfit_lightning.curves.trend import Trend, gap_width, has_jumped, is_near_perfect
 
-# As a share of the validation loss, a training loss above this leaves no gap to close.
-_NO_GAP = 0.85
-_NOISY, _COOLED, _HIGH_DROPOUT = 0.01, 0.3, 0.5
+# As a share of the validation loss, a narrower gap is not worth closing.
+_NO_GAP = 0.15
+_NOISY, _COOLED, _DEAD, _HIGH_DROPOUT = 0.01, 0.3, 2e-3, 0.5
+_ENOUGH_CHECKS = 20
 _LARGER = 'ol.search(make_model, {"width": [width, 2 * width]}, dataset)'
 
 
@@ -26,7 +27,9 @@ class Circumstances:
         steered: The settings that a policy steers.
         remedies: The other callbacks that regularise.
         planned_checks: The budget.
+        limit: The unit and the size of the limit that sets it.
         stopped_on: The metric for which a stopper ended the run.
+        is_own_stop: That was this package's stopper.
     """
 
     dropout: float | None = None
@@ -37,7 +40,9 @@ class Circumstances:
     is_averaged: bool = False
     restores_best: bool = False
     planned_checks: int | None = None
+    limit: tuple[str, int] | None = None
     stopped_on: str | None = None
+    is_own_stop: bool = False
 
 
 class Advice(NamedTuple):
@@ -52,29 +57,32 @@ class Adviser:
         self._rates = rates[np.isfinite(rates)]
 
     def validate_more(self) -> Advice:
-        return Advice("Validate more often.", "L.Trainer(val_check_interval=0.25)")
+        if self._known.stopped_on:
+            return self._be_patient()
+        share = min(self._epochs / _ENOUGH_CHECKS, 1.0)
+        return Advice(
+            "Validate more often.", f"L.Trainer(val_check_interval={float(f'{share:.2g}')})"
+        )
 
     def go_on(self) -> Advice:
-        history, known = self._history, self._known
-        count, name = len(history), history.name
-        if known.stopped_on not in (None, name):
-            text = f"The stop followed {known.stopped_on}. If {name} matters more, stop on that."
-            return Advice(text, f"ol.DivergenceEarlyStopping({name!r}, {history.mode!r})")
+        history, known, count = self._history, self._known, len(self._history)
+        if known.stopped_on not in (None, history.name):
+            text = f"The stop was on {known.stopped_on}. If {history.name} matters more, use it."
+            return Advice(text, f"ol.DivergenceEarlyStopping({history.name!r}, {history.mode!r})")
         if known.stopped_on:
-            since = count - 1 - (history.best_index or 0)
-            rule = f"ol.rules.Patience({max(20, 3 * since, count // 2)})"
-            text = f"The rule gave up after {count} checks, which looks too soon. Be more patient."
-            return Advice(text, f"ol.DivergenceEarlyStopping(rule={rule})")
+            return self._be_patient()
         if count < (known.planned_checks or 0) - 1:
             text = f"It has had {count} of {known.planned_checks} planned checks. Let it go on."
-            return Advice(text, 'trainer.fit(model, ckpt_path="last")')
-        epochs = history.epochs[-1] + 1 if history.epochs else 0
-        if history.steps and epochs < 2:
-            length, code = f"{history.steps[-1]} steps", f"max_steps={2 * history.steps[-1]}"
-        else:
-            length, code = f"{epochs or count} epochs", f"max_epochs={2 * (epochs or count)}"
+            return Advice(
+                text, "trainer.fit(model, ckpt_path=trainer.checkpoint_callback.best_model_path)"
+            )
+        by_steps = history.steps and (not history.epochs or self._epochs < 2)
+        unit, size = known.limit or (
+            ("step", history.steps[-1]) if by_steps else ("epoch", self._epochs)
+        )
         stretch = ", and stretch the learning-rate schedule to match" * self._has_cooled
-        return Advice(f"Train longer than these {length}{stretch}.", f"L.Trainer({code})")
+        text = f"Train longer than these {size} {unit}s{stretch}."
+        return Advice(text, f"L.Trainer(max_{unit}s={2 * size})")
 
     def regularise(self, *, has_turned: bool = False) -> Advice:
         history, known, lead = self._history, self._known, ""
@@ -100,29 +108,37 @@ class Adviser:
 
     def polish(self, trend: Trend) -> Advice:
         """For a run that has levelled off well."""
-        noise, share = trend.rise.noise, training_share(self._history)
+        history, noise, width = self._history, trend.rise.noise, gap_width(self._history)
+        if has_jumped(history, history.val) and not self._known.restores_best:
+            text = f"Use the weights from {history.locate(history.best_index or 0)}, not the last."
+            return Advice(text, "L.Trainer(callbacks=[ol.DivergenceEarlyStopping()])")
+        if is_near_perfect(history, 0.005):
+            text = "This validation set has no more to show. Confirm the score on other data."
+            return Advice(text, "trainer.test(model, test_loader)")
+        if slower := self._decay_slower():
+            return slower
         if noise > _NOISY and not self._known.is_averaged and not self._has_cooled:
             text = f"Validation moves by {noise:.1%} from check to check. Average the weights."
             return Advice(text, "L.Trainer(callbacks=[ol.WeightAverager()])")
-        if math.isnan(share):
+        if math.isnan(width):
             text = "Without a training value there is no telling what limits it. Measure the gap."
             return Advice(text, "L.Trainer(callbacks=[ol.GapMonitor()])")
-        if share < _NO_GAP:
+        if width > _NO_GAP:
             text, code = self.regularise()
-            return Advice(f"Training is {1 - share:.0%} better than validation. {text}", code)
+            return Advice(f"A gap of {history.gap_at(-1):.2g} is left to close. {text}", code)
         if len(self._rates) and not self._has_cooled:
             text = f"The learning rate ended at {self._rates[-1]:.3g}. Lower it towards the end."
-            epochs = self._history.epochs[-1] + 1 if self._history.epochs else len(self._history)
-            return Advice(text, f"torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, {epochs})")
-        gap = f"only {1 - share:.0%} better" if share < 0.995 else "no better"
-        return Advice(f"Training is {gap} than validation. Try a larger model.", _LARGER)
+            return Advice(text, self._cosine)
+        return Advice("There is hardly a gap to close, so try a larger model.", _LARGER)
 
     def fit_harder(self) -> Advice:
         known = self._known
+        if slower := self._decay_slower():
+            return slower
         if known.dropout and "dropout" not in known.steered:
             text = f"Dropout of {known.dropout:.3g} holds training back. Halve it."
             return Advice(text, f"ol.DropoutScheduler({known.dropout / 2:.3g})")
-        if training_share(self._history) < _NO_GAP:
+        if gap_width(self._history) > _NO_GAP:
             text = "It falls short on training data and does not generalise. Look at the labels."
             return Advice(text, "ol.suspect_rows(make_model, dataset)")
         return Advice(f"{self._tried()}Try a larger model, or better features.", _LARGER)
@@ -147,6 +163,31 @@ class Adviser:
         return Advice(
             f"{text} Averaging measures those anew.", "L.Trainer(callbacks=[ol.WeightAverager()])"
         )
+
+    def _be_patient(self) -> Advice:
+        history, known = self._history, self._known
+        patience = max(20, 3 * (len(history) - 1 - (history.best_index or 0)), len(history) // 2)
+        text = f"The rule ended it after {len(history)} checks. A more patient one would gain more."
+        if known.is_own_stop:
+            return Advice(text, f"ol.DivergenceEarlyStopping(rule=ol.rules.Patience({patience}))")
+        arguments = f"{history.name!r}, mode={history.mode!r}, patience={patience}"
+        return Advice(text, f"L.pytorch.callbacks.EarlyStopping({arguments})")
+
+    def _decay_slower(self) -> Advice | None:
+        rates = self._rates
+        if not len(rates) or rates[len(rates) // 2 :].max() >= _DEAD * rates.max():
+            return None
+        text = f"The learning rate fell from {rates.max():.3g} to almost 0 within half the run."
+        return Advice(f"{text} Lower it more slowly.", self._cosine)
+
+    @property
+    def _epochs(self) -> int:
+        history = self._history
+        return history.epochs[-1] + 1 if history.epochs else max(len(history), 1)
+
+    @property
+    def _cosine(self) -> str:
+        return f"torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, {self._epochs})"
 
     @property
     def _has_cooled(self) -> bool:

@@ -14,15 +14,16 @@ from overfit_lightning.curves.trend import (
     MIN_RISE,
     Movement,
     Trend,
+    gap_width,
+    has_jumped,
     is_judged_by_errors,
+    is_near_perfect,
     measure_trend,
-    training_share,
 )
 
 # Smaller shares than these are not worth a user's attention, however clear of noise.
 _STILL, _TRAIN_MOVE = 0.02, 0.05
-# A training loss under this share of validation's is a wide gap. A few rows decide a score's.
-_WIDE_GAP = {"min": 0.6, "max": 0.5}
+_WIDE_GAP = 0.4
 
 
 class Verdict(StrEnum):
@@ -165,6 +166,9 @@ class _Judge:
             return _Finding(Verdict.TOO_SHORT, evidence, adviser.validate_more())
         if trend.rise.is_real:
             return self._of_a_rise(trend)
+        if has_jumped(history, history.val) and has_jumped(history, history.train):
+            evidence = f"Both sides have jumped, and validation ends at {history.val[-1]:.4g}."
+            return _Finding(Verdict.DIVERGED, evidence, adviser.calm_down())
         if trend.recent_gain:
             since = history.locate(trend.late_index)
             evidence = f"{_subject(history)} has improved by {trend.recent_gain:.1%} since {since}."
@@ -203,9 +207,13 @@ class _Judge:
                 return None
             evidence = f"The run is at {train:.4g}, hardly better than the baseline {baseline:.4g}."
             return _Finding(Verdict.UNDERFITTING, evidence, self.adviser.find_the_fault())
-        overall, best = trend.train_overall, history.best_value or 0.0
-        is_perfect = best == 0 if history.mode == "min" else 0.95 <= best <= 1 or 95 <= best <= 100
-        if not overall or is_perfect or overall.fell(_STILL) or trend.val_overall.fell(_STILL):
+        overall = trend.train_overall
+        if (
+            not overall
+            or is_near_perfect(history, 0.05)
+            or overall.fell(_STILL)
+            or trend.val_overall.fell(_STILL)
+        ):
             return None
         evidence = f"Since the first check training {_moved(overall)}, and validation is flat."
         return _Finding(Verdict.UNDERFITTING, evidence, self.adviser.find_the_fault())
@@ -218,7 +226,7 @@ class _Judge:
             training, since = trend.train_since_floor, trend.rise.floor_index
         train = history.train[-1]
         misses = target is not None and not _meets(history, history.best_value, target)
-        is_wide = training_share(history) < _WIDE_GAP[history.mode]
+        is_wide = gap_width(history) > _WIDE_GAP
         if (is_wide or (misses and _meets(history, train, target))) and math.isfinite(train):
             evidence = f"{state}; it ends at {history.val[-1]:.3g} and training at {train:.3g}."
             return _Finding(Verdict.MEMORIZING, evidence, adviser.regularise(has_turned=is_unsure))
@@ -233,6 +241,8 @@ class _Judge:
 def _level_state(history: History, trend: Trend) -> str:
     if trend.rise.noise > 1:
         return "Validation jumps by more than its own size from check to check"
+    if has_jumped(history, history.val):
+        return "Validation was level until a jump at the end, which may yet be noise"
     if (history.best_index or 0) >= len(history) - 3:
         gain, since = max(trend.val_lately.fall, 0), history.locate(trend.late_index)
         amount = f"only {gain:.2%}" if gain < 0.01 else "no more than its noise"

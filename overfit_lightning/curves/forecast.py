@@ -46,10 +46,13 @@ class Forecast(Rule):
         progress = self._progress
         progress.add(history, -1)
         outlook = Outlook(progress, plan, np.array([len(progress) - 1]))
-        if not self._stops(outlook)[0] or self._is_gaining(history):
+        if not self._stops(outlook)[0] or (pace := _recent_gain(history)) > self.tolerance:
             return None
         gain, since = forecast(outlook, self.network()).item(), outlook.since_best.item()
-        state = describe_divergence(history) or f"{history.name} has levelled off"
+        state = (
+            describe_divergence(history)
+            or f"{history.name} has {'slowed' if pace else 'levelled off'}"
+        )
         waited = f"{since} validation check{'s' * (since != 1)} after its best"
         if gain >= self.tolerance:
             return f"{state}, {waited}"
@@ -64,7 +67,7 @@ class Forecast(Rule):
             for index in checks.tolist():
                 progress.add(history, index)
             for index in checks[self._stops(Outlook(progress, plan, checks))].tolist():
-                if not self._is_gaining(history.until(index)):
+                if _recent_gain(history.until(index)) <= self.tolerance:
                     return int(index)
         return None
 
@@ -78,10 +81,11 @@ class Forecast(Rule):
         is_small = forecast(outlook, self.network()) < self.tolerance
         return may_stop & (is_small | outlook.is_hopeless())
 
-    def _is_gaining(self, history: History) -> bool:
-        """A run that would be called improving goes on, unless the tolerance is above its gain."""
-        trend = measure_trend(history)
-        return trend is not None and trend.recent_gain > self.tolerance
+
+def _recent_gain(history: History) -> float:
+    """A run that would be called improving goes on, unless the tolerance is above its gain."""
+    trend = measure_trend(history)
+    return trend.recent_gain if trend else 0.0
 
 
 def forecast(outlook: Outlook, network: Network) -> np.ndarray:

@@ -18,7 +18,7 @@ _LONGEST, _MANY_STEPS, _HIGHEST = 2000, 1000, 4.0
 # BatchNorm's statistics have caught up after so many times their memory.
 _NORM_MEMORIES = 6
 _FIRST_STEPS = 200
-_COOL, _DRIFT = 0.2, 0.01
+_COOL, _DRIFT, _SMALL_GAP = 0.2, 0.01, 0.2
 _WILD_SWING, _WILD_NOISE = 1.0, 0.1
 _HALF, _THIRD = POINTS // 2, POINTS // 3
 _LATEST, _RECENT, _FAR, _SINCE_BEST = range(len(WINDOWS))
@@ -160,19 +160,23 @@ class Outlook:
         # Another rate rescues a level run, and seldom one that is overfitting.
         is_overfitting = (
             (self._lowest[:, _LATEST] > np.maximum(0.1, 4 * self._noise[:, _RECENT]))
-            & (self._slope[:, _RECENT] > 0)
-            & (self._windows.train[:, _LATEST].max(-1) <= self._at_best.train)
+            & (self._slope[:, _FAR] > self._noise[:, _FAR])
+            & (_fall(self._at_best.train, self._windows.train[:, _LATEST].max(-1)) > 0.1)
         )
-        return (recent[1] > recent[0]) | (is_ahead & ~is_overfitting) | self._gains_by_cooling()
+        is_ahead |= self._gains_by_cooling()
+        return (recent[1] > recent[0]) | (is_ahead & ~is_overfitting)
 
     def _gains_by_cooling(self) -> np.ndarray:
-        """Whether validation is drifting down while most of a gradual decay is still to come."""
+        """Whether a decay is still to come, and validation drifts down or has no gap."""
         if not len(table := self._plan.table):
             return np.zeros(len(self.count), bool)
-        row = table.row_of(self._checks)
+        row, far = table.row_of(self._checks), self._windows
         is_hot = table.rates[row] > _COOL * table.rates.max()
         will_cool = self._knows_end & (table.ahead[0][row] < _COOL * table.rates[row])
-        return is_hot & will_cool & (self._slope[:, _FAR] < -_DRIFT)
+        has_no_gap = _fall(far.val[:, _FAR].sum(-1), far.train[:, _FAR].sum(-1)) < _SMALL_GAP
+        may_gain = (self._slope[:, _FAR] < -_DRIFT) | (has_no_gap & (not self._is_score))
+        # A run that is still noisy gains until the very end of the decay.
+        return will_cool & may_gain & (is_hot | (self._noise[:, _RECENT] > 2 * _DRIFT))
 
     def _is_erratic(self) -> np.ndarray:
         """Whether validation swings so far, and down again, that any check may be a new best."""

@@ -70,7 +70,9 @@ class Patience(Rule):
         self._waited += 1
         if self._waited < self.patience:
             return None
-        return f"{history.name} has not improved for {self._waited} validation checks"
+        least = f"{100 * self.min_delta:g}%" if self.relative else f"{self.min_delta:g}"
+        margin = f" by more than {least}" if self.min_delta else ""
+        return f"{history.name} has not improved{margin} for {self._waited} validation checks"
 
     def _improves(self, value: float) -> bool:
         if self._to_beat == math.inf or not self.min_delta:

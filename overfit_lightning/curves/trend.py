@@ -15,6 +15,8 @@ MIN_CHECKS = 5
 # over all before them.
 _GAIN, _GAIN_AT_THE_END = 0.01, 0.003
 _SHORTEST_STRETCH = 8
+# A score moves by about a third of the share that its loss does.
+_SCORE_TO_LOSS = 3
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,13 @@ def is_judged_by_errors(history: History) -> bool:
     return history.mode == "max" and (0.5 <= best <= 1 or 50 <= best <= 100)
 
 
+def is_near_perfect(history: History, margin: float) -> bool:
+    best = history.best_value or 0.0
+    if history.mode == "min":
+        return best == 0
+    return any((1 - margin) * top <= best <= top for top in (1, 100))
+
+
 def as_losses(history: History, values: list[float]) -> np.ndarray:
     """Values of the metric, lower being better."""
     if is_judged_by_errors(history):
@@ -72,12 +81,28 @@ def as_losses(history: History, values: list[float]) -> np.ndarray:
     return history.sign * np.array(values)
 
 
-def training_share(history: History) -> float:
-    """The training loss at the end as a share of validation's, or NaN where that means nothing."""
-    trains, vals = (as_losses(history, side[-3:]) for side in (history.train, history.val))
-    if not (known := (trains >= 0) & (vals > 0) & np.isfinite(vals)).any():
+def gap_width(history: History) -> float:
+    """The gap at the end as a share of the validation loss, or NaN without a training value."""
+    checks = [x for x in range(len(history))[-3:] if math.isfinite(history.gap_at(x))]
+    if not checks:
         return math.nan
-    return median(trains[known] / vals[known])
+    relative = median(np.array([history.relative_gap_at(x) for x in checks]))
+    if not is_judged_by_errors(history):
+        return relative * (_SCORE_TO_LOSS if history.mode == "max" else 1)
+    trains, vals = (
+        as_losses(history, [y[x] for x in checks]) for y in (history.train, history.val)
+    )
+    # A few rows decide the errors of a nearly perfect score.
+    return max(0.8 * (1 - median(trains / vals)), _SCORE_TO_LOSS * relative)
+
+
+def has_jumped(history: History, values: list[float]) -> bool:
+    """Whether one side of a history ends far worse than it has lately been."""
+    recent = as_losses(history, values[-12:])
+    if len(recent) < MIN_CHECKS or not np.isfinite(recent).all():
+        return False
+    level = median(recent[-7:])
+    return bool(recent[-1] - level > max(0.5 * abs(level), 6 * white_noise(recent[:-3])))
 
 
 def measure_trend(history: History, *, by_metric: bool = False) -> Trend | None:

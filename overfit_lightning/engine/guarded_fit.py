@@ -23,6 +23,7 @@ from overfit_lightning.engine.measure.watch import Reading, StepLookup, Validati
 from overfit_lightning.engine.part import MeasuringPart, Part, WatchingPart
 from overfit_lightning.engine.plateau import PlateauInputs
 from overfit_lightning.engine.regularizers.in_force import RegularizersInForce
+from overfit_lightning.engine.run_length import RunLength
 from overfit_lightning.engine.stopping import Stopping
 from overfit_lightning.engine.weights.folding import Folding
 from overfit_lightning.engine.weights.shards import Weights
@@ -67,7 +68,7 @@ class GuardedFit:
         """Training starts, and any state has been loaded."""
         self._share_clean_passes()
         for gap in self._gaps:
-            gap.ask = partial(self._circumstances, self.host.run_length().planned_checks)
+            gap.ask = partial(self._circumstances, self.host.run_length())
         for stopping in self.stoppings:
             stopping.start_with(self._folding)
         if self.averaging:
@@ -230,7 +231,7 @@ class GuardedFit:
         for part in self.parts:
             part.release()
 
-    def _circumstances(self, planned_checks: int | None, levels: dict[str, float]) -> Circumstances:
+    def _circumstances(self, length: RunLength, levels: dict[str, float]) -> Circumstances:
         others = (x for x in self.parts if x.regularizers and not isinstance(x, Adaptation))
         known = Circumstances(
             dropout=levels.get("dropout"),
@@ -238,8 +239,12 @@ class GuardedFit:
             remedies=tuple(dict.fromkeys(part.label for part in others)),
             is_averaged=self.averaging is not None and self.averaging.is_in_use,
             restores_best=self.restoring is not None,
-            planned_checks=planned_checks,
-            stopped_on=next((x.history.name for x in self.stoppings if x.reason), None),
+            planned_checks=length.planned_checks,
+            limit=length.limit,
+            stopped_on=next(
+                (x.history.name for x in self.stoppings if x.reason), self.host.stopped_on()
+            ),
+            is_own_stop=self.should_stop,
         )
         for adaptation in self._adaptations:
             known = adaptation.add_to(known)

@@ -143,6 +143,9 @@ class Host(Protocol):
     def learning_rate(self) -> Tensor | float:
         """The one that the plans speak of, or NaN."""
 
+    def stopped_on(self) -> str | None:
+        """The metric for which a stopper of the loop's own has ended the fit, if one has."""
+
     def plateau_schedulers(self) -> list[tuple[Any, str | None]]:
         """Each ``ReduceLROnPlateau``, and the metric that it is given, if that is known."""
 

@@ -4,10 +4,11 @@ import copy
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -26,11 +27,16 @@ _QUICK_WALK, _LONGEST_WALK = 20_000, 1_000_000
 
 @dataclass(frozen=True)
 class Paced:
-    """A scheduler that steps ``per_check`` times from check to check, and has ``done`` so far."""
+    """A scheduler that steps ``per_check`` times from check to check, and has ``done`` so far.
+
+    Attributes:
+        step: Has a copy of it take the step of that number, counted from 1, as the loop would.
+    """
 
     scheduler: Any
     per_check: float
     done: int = 0
+    step: Callable[[Any, int], None] = lambda scheduler, _: scheduler.step()
 
     @classmethod
     def of(
@@ -42,9 +48,8 @@ class Paced:
         if interval == "step" and length.batches <= batches < math.inf:
             # An epoch ends with a step, even on fewer batches than usual.
             batches *= length.steps_per_pass * unit / length.batches
-        return cls(
-            scheduler, (batches / unit if batches != unit else 1) / frequency, done // frequency
-        )
+        per_check = (batches / unit if batches != unit else 1) / frequency
+        return cls(scheduler, per_check, done // frequency)
 
     def steps_before(self, check: int) -> int:
         """Its steps before the last optimiser step that leads up to this check."""
@@ -70,41 +75,59 @@ def plan_without_rates(length: RunLength, schedulers: Iterable[Paced], model: nn
 def with_rates(plan: Plan, schedulers: Iterable[Paced], not_to_copy: Iterable[Any]) -> Plan:
     """The plan with the rates still to come, as far as they can be found out.
 
-    They are those of the first optimiser that has a scheduler. The users' code that this runs
-    can reach ``not_to_copy``, and whatever their functions refer to.
+    They are those of the main group among the optimisers that have a scheduler. The copies share
+    ``not_to_copy`` with the fit, and whatever their functions refer to.
     """
     planned = [
         x
         for x in schedulers
         if not isinstance(x.scheduler, ReduceLROnPlateau) and _finite_or(x.per_check, 0)
     ]
-    planned = [x for x in planned if x.scheduler.optimizer is planned[0].scheduler.optimizer]
-    if not planned:
+    if (main := MainGroup.among(x.scheduler.optimizer for x in planned)) is None:
         return plan
+    planned = [x for x in planned if x.scheduler.optimizer is main.optimizer]
     checks = [
         check
         for check in _checks_to_sample(plan.budget)
         if all(x.steps_before(check) >= x.done for x in planned)
     ]
-    shared = list(not_to_copy)
-    rates = _rates(planned, checks, shared, _QUICK_WALK)
+    read = partial(_rates, planned, main.position, checks, list(not_to_copy))
+    rates = read(_QUICK_WALK)
     if len(rates) < len(checks):
-        jumped = _rates(planned, checks, shared, None)
+        jumped = read(None)
         if len(jumped) > len(rates) and np.allclose(jumped[: len(rates)], rates, 1e-3, 0):
             rates = jumped
         elif plan.budget:
-            rates = _rates(planned, checks, shared, _LONGEST_WALK)
+            rates = read(_LONGEST_WALK)
     # A scheduler that could not take one step has told nothing.
     count = len(rates) if len(rates) > 1 else 0
     return replace(plan, rates=rates[:count], rate_checks=checks[:count])
 
 
-def rate_of(optimizer: Optimizer) -> Tensor | float:
-    """Its highest learning rate. Reading a tensor would make a GPU wait, so that is put off."""
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    if isinstance(rates[0], Tensor):
-        return rates[0].clone()
-    return max((rate for rate in rates if rate is not None), default=math.nan)
+class MainGroup(NamedTuple):
+    """The parameter group whose learning rate stands for the fit's."""
+
+    optimizer: Optimizer
+    position: int
+
+    @classmethod
+    def among(cls, optimizers: Iterable[Optimizer]) -> "MainGroup | None":
+        """The one that trains the most weights."""
+
+        def size(group: MainGroup) -> int:
+            weights = group.optimizer.param_groups[group.position]["params"]
+            return sum(
+                x.numel() for x in weights if x.requires_grad and not nn.parameter.is_lazy(x)
+            )
+
+        groups = (cls(x, at) for x in optimizers for at in range(len(x.param_groups)))
+        return max(groups, key=size, default=None)
+
+    def rate(self) -> Tensor | float:
+        """Reading a tensor would make a GPU wait, so that is left to the caller."""
+        groups = self.optimizer.param_groups
+        rate = groups[self.position].get("lr") if self.position < len(groups) else None
+        return rate.clone() if isinstance(rate, Tensor) else math.nan if rate is None else rate
 
 
 def _checks_to_sample(budget: int | None) -> list[int]:
@@ -114,7 +137,11 @@ def _checks_to_sample(budget: int | None) -> list[int]:
 
 
 def _rates(
-    planned: Sequence[Paced], checks: list[int], shared: list[Any], most_steps: int | None
+    planned: Sequence[Paced],
+    group: int,
+    checks: list[int],
+    shared: list[Any],
+    most_steps: int | None,
 ) -> list[float]:
     """Step the copies one step at a time or, without ``most_steps``, straight to each check."""
     rates: list[float] = []
@@ -130,10 +157,10 @@ def _rates(
                 elif most_steps and due - paced.done > most_steps:
                     return rates
                 else:
-                    for _ in range(due - done[at]):
-                        scheduler.step()
+                    for number in range(done[at], due):
+                        paced.step(scheduler, number + 1)
                 done[at] = due
-            rates.append(float(rate_of(optimizer)))
+            rates.append(float(MainGroup(optimizer, group).rate()))
     return rates
 
 

@@ -37,6 +37,14 @@ class RunLength:
         return math.floor(batches / self.batches_per_check + 1e-9)
 
     @property
+    def limit(self) -> tuple[Interval, int] | None:
+        """The limit that ends the run."""
+        steps = self.planned("step")
+        if steps is not None and steps >= self.step_limit:
+            return "step", steps
+        return ("epoch", int(self.epoch_limit)) if math.isfinite(self.epoch_limit) else None
+
+    @property
     def steps_per_pass(self) -> float:
         """Steps in an epoch. A stream's is taken as a fiftieth of the run, or else as 100."""
         steps = self._steps_per_epoch

@@ -26,6 +26,28 @@ def steps_done(trainer: Trainer) -> int:
     return loop.batch_progress.total.processed
 
 
+@contextmanager
+def movable_clock(trainer: Trainer) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that sets ``current_epoch`` and ``global_step``, until this ends."""
+    loop: Any = trainer.fit_loop
+    epochs, steps = (
+        loop.epoch_progress.current,
+        loop.epoch_loop.manual_optimization.optim_step_progress.total,
+    )
+    if trainer.lightning_module.automatic_optimization:
+        steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+
+    def move(epoch: int, step: int) -> None:
+        # Versions of Lightning differ in which of the two counts they read.
+        epochs.processed, epochs.completed, steps.completed = epoch, epoch, step
+
+    before = epochs.processed, epochs.completed, steps.completed
+    try:
+        yield move
+    finally:
+        epochs.processed, epochs.completed, steps.completed = before
+
+
 def epochs_done(trainer: Trainer) -> int:
     progress: Any = trainer.fit_loop.epoch_progress
     return progress.current.processed

@@ -2,9 +2,6 @@
 
 import math
 from collections.abc import Container, Mapping
-from contextlib import suppress
-from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,14 +11,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from overfit_lightning.curves.names import Mode
 from overfit_lightning.curves.plan import Plan
-from overfit_lightning.engine.isolation.fence import NotIsolatedError
-from overfit_lightning.engine.measure.extra_pass import ExtraPass
 from overfit_lightning.engine.measure.metric_choice import mode_of_metric
-from overfit_lightning.engine.rate_plan import Paced, plan_without_rates, rate_of, with_rates
-from overfit_lightning.engine.run_length import Interval, RunLength
+from overfit_lightning.engine.rate_plan import MainGroup
+from overfit_lightning.engine.run_length import RunLength
 from overfit_lightning.hosts import internals
 from overfit_lightning.hosts.namespaces import Callback, is_lightnings, overrides
 from overfit_lightning.hosts.output import TrainerOutput
+from overfit_lightning.hosts.schedulers import main_group, possible_plans
 from overfit_lightning.hosts.steps import TrainerSteps, flat_sharding_of
 
 _LEAVE_WEIGHTS_ALONE = ("ProgressBar", "Checkpoint", "EarlyStopping")
@@ -34,6 +30,7 @@ class TrainerHost:
         self.device = trainer.strategy.root_device
         self.world_size, self.rank = trainer.world_size, trainer.global_rank
         self.weights_hidden_by = flat_sharding_of(trainer)
+        self._main_group: MainGroup | None = None
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -71,42 +68,17 @@ class TrainerHost:
         )
 
     def plans(self) -> list[Plan]:
-        trainer, configs = self._trainer, self._trainer.lr_scheduler_configs
-        paces = [[self._paced(x.scheduler, x.interval, x.frequency) for x in configs]]
-        if not self.model.automatic_optimization:
-            # The module steps them itself, and only the rates that follow will tell how often.
-            intervals: tuple[Interval, ...] = ("epoch", "step")
-            paces = [[self._paced(x.scheduler, each, 1) for x in configs] for each in intervals]
-        own = [self._paced(x, "epoch", 1) for x, key in self.plateau_schedulers() if key is None]
-        bare = plan_without_rates(self.run_length(), paces[0] + own, self.model)
-        if all(isinstance(x.scheduler, ReduceLROnPlateau) for x in configs):
-            return [bare]
-        shared = [trainer, *vars(trainer).values(), *self.model.modules(), *trainer.optimizers]
-        reads = [partial(with_rates, bare, paced, shared) for paced in paces]
-        if self.steps.obstacle():
-            return [*(read() for read in reads), bare]
-        extra, plans = ExtraPass(self), []
-        for read in reads:
-            with suppress(NotIsolatedError), extra.isolated():
-                plans.append(extra.run_fenced("the scheduler could not be stepped", read))
-        return [*plans, bare]
+        return possible_plans(self._trainer, self)
 
     def learning_rate(self) -> torch.Tensor | float:
-        planned = (
-            x.scheduler.optimizer
-            for x in self._trainer.lr_scheduler_configs
-            if not isinstance(x.scheduler, ReduceLROnPlateau)
-        )
-        optimizer = next(chain(planned, self.optimizers), None)
-        return math.nan if optimizer is None else rate_of(optimizer)
+        if self._main_group is None or self._main_group.optimizer not in self.optimizers:
+            self._main_group = main_group(self._trainer)
+        return self._main_group.rate() if self._main_group else math.nan
 
-    def _paced(self, scheduler: Any, interval: Any, frequency: int) -> Paced:
-        length, done = self.run_length(), self.steps_done
-        if interval == "epoch":
-            # Its count moves on with an epoch's last batch, before the Trainer's does.
-            is_stream = math.isinf(length.batches)
-            done = self.epoch if is_stream else int(done // length.steps_per_pass)
-        return Paced.of(scheduler, interval, frequency, length, done)
+    def stopped_on(self) -> str | None:
+        callbacks = internals.callbacks_of(self._trainer)
+        stoppers = (x for x in callbacks if is_lightnings(x, "EarlyStopping") and x.stopped_epoch)
+        return next((x.monitor for x in stoppers), None)
 
     def plateau_schedulers(self) -> list[tuple[Any, str | None]]:
         found: dict[int, tuple[Any, str | None]] = {

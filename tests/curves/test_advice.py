@@ -48,6 +48,29 @@ def test_a_larger_model_only_where_there_is_no_gap(ratio, target):
     assert ("larger model" in advice) == (ratio <= 1.1)
 
 
+def test_no_larger_model_where_the_rate_died_or_the_score_is_perfect():
+    frozen = ol.History(*RUNS["good_fit"], rates=0.5 ** np.arange(60))
+    assert "learning rate fell from 1 " in advised(frozen).advice
+    assert "test" in advised(ol.History([1] * 20, [1] * 20, mode="max")).code
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"max_epochs": -1, "max_steps": 40}, "max_steps=80"),
+        ({"max_epochs": 20, "check_val_every_n_epoch": 3}, "max_epochs=40"),
+        ({"max_epochs": 1, "val_check_interval": 0.25}, "val_check_interval=0.05"),
+    ],
+)
+def test_the_code_changes_the_limit_that_the_fit_had(options, code):
+    fit(
+        Net(list(np.linspace(2, 1, 30))),
+        monitor := ol.GapMonitor(train_source="running"),
+        **options,
+    )
+    assert monitor.diagnosis.code == f"L.Trainer({code})"
+
+
 def test_numbers_come_from_the_run():
     assert advised("improving").code == "L.Trainer(max_epochs=120)"
     by_steps = ol.History(*RUNS["improving"], steps=range(100, 6100, 100))
@@ -70,7 +93,7 @@ def test_a_stopped_run_is_not_told_to_train_longer(stopper, capsys):
     fit(Net(script), monitor, stopper(), max_epochs=20)
     assert monitor.diagnosis.verdict in ("improving", "too_short")
     assert "longer" not in capsys.readouterr().out
-    assert "max_epochs" not in monitor.diagnosis.code
+    assert "EarlyStopping(" in monitor.diagnosis.code
 
 
 def test_guard_closes_with_one_block_that_gives_the_settings_of_the_best_weights(capsys):

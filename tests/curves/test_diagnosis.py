@@ -174,3 +174,20 @@ def test_a_run_that_ends_after_a_restart_has_not_diverged():
 def test_training_rows_that_score_worse_only_in_eval_mode():
     history = ol.History(*RUNS["diverged"], running=np.exp(-T / 20), train_source="clean")
     assert "BatchNorm" in ol.diagnose(history).advice
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "mode"),
+    [(0.7, 0.45, "max"), (0.85, 0.7, "max"), (38, 28, "max"), (-3, -1, "min")],
+)
+def test_a_wide_gap_in_any_kind_of_metric(train, val, mode):
+    start = np.exp(-T / 4) * abs(val) / (2 if mode == "min" else -2)
+    assert ol.diagnose(ol.History(train + start, val + start, mode=mode)).verdict == "memorizing"
+
+
+def test_a_jump_at_the_end_is_named():
+    jumping = FALLING + 5 * (T == 59)
+    assert ol.diagnose(ol.History(jumping, jumping)).verdict == "diverged"
+    diagnosis = ol.diagnose(ol.History(FALLING, jumping))
+    assert "jump" in diagnosis.evidence
+    assert "weights from check 58" in diagnosis.advice

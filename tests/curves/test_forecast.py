@@ -65,6 +65,18 @@ def test_waits_for_batchnorm_and_for_the_first_steps():
     assert ol.replay(history, plan=Plan(300, steps_per_check=1)) >= 74
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "rates", [[1] * 80 + [0.1] * 20, np.minimum(1, np.arange(100, 0, -1) / 20)]
+)
+def test_a_noisy_level_run_waits_for_its_decay_even_after_a_lucky_check(rates, seed):
+    random = np.random.default_rng(seed)
+    train, val = (0.1 + np.array(rates)) * np.exp(random.normal(0, [[0.03], [0.1]], (2, 100)))
+    train[:3], val[:4] = [6, 3, 1.5], [5, 2, 1.5, 0.7]
+    plan = Plan(100, list(rates), steps_per_check=8)
+    assert val[: ol.replay(ol.History(train, val), plan=plan) + 1].min() < 1.5 * val.min()
+
+
 def test_a_run_that_it_stops_is_not_called_improving():
     for curve in CURVES[::25]:
         if (stop := ol.replay(curve.history(), plan=curve.plan)) < len(curve.val) - 1:

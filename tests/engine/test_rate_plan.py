@@ -131,8 +131,39 @@ def test_under_manual_optimization_the_rates_show_how_often_it_steps(every_batch
     assert watched(module).plan.rates == pytest.approx([*module.rates.values()])
 
 
+@pytest.mark.parametrize(
+    ("clock", "interval"), [("current_epoch", "epoch"), ("global_step", "step")]
+)
+def test_a_schedule_that_reads_the_modules_clock(clock, interval):
+    def make(optimizer):
+        return schedulers.LambdaLR(optimizer, lambda _: 0.9 ** getattr(module, clock))
+
+    module = Scheduled(make, interval=interval)
+    assert watched(module).plan.rates == pytest.approx([*module.rates.values()])
+
+
+def test_a_schedule_that_thaws_a_layer_does_so_on_time():
+    def factor(epoch):
+        module.net[0].requires_grad_(epoch >= 5)
+        return 1
+
+    module = Scheduled(lambda o: schedulers.LambdaLR(o, factor))
+    before = module.net[0].weight.clone()
+    fit(module, ol.DivergenceEarlyStopping(restore_best_weights=False), max_epochs=9, max_steps=4)
+    assert torch.equal(module.net[0].weight, before)
+
+
+def test_the_group_with_the_most_weights_stands_for_the_fit():
+    small, large = (torch.optim.SGD([nn.Parameter(torch.zeros(n))], 0.1) for n in (1, 9))
+    paced = [Paced(schedulers.StepLR(x, n), 1) for x, n in ((small, 3), (large, 8))]
+    assert with_rates(Plan(10), paced, []).next_drop(0) == 8
+
+
 def test_rates_that_the_run_does_not_follow_are_dropped():
-    module = Scheduled(lambda o: schedulers.LambdaLR(o, lambda _: 0.5**module.current_epoch))
+    def factor(_):
+        return 0.5 ** len(module.rates)
+
+    module = Scheduled(lambda o: schedulers.LambdaLR(o, factor))
     assert not watched(module).plan.rates
 
 

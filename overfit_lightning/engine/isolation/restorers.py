@@ -40,6 +40,17 @@ def for_tensor(tensor: Tensor) -> Restorer:
     return restore
 
 
+def for_trainability(weight: Tensor) -> Restorer:
+    trains = weight.requires_grad
+
+    def restore() -> bool:
+        if weight.requires_grad != trains:
+            weight.requires_grad_(trains)
+        return False  # its values have not changed
+
+    return restore
+
+
 def for_uncopied_tensor(tensor: Tensor) -> Restorer:
     """It can only notice a change, and so end the passes."""
     if not is_dense(tensor) or tensor.is_inference():

@@ -136,6 +136,8 @@ class Snapshot:
                 if self._within is None:
                     raise NotIsolatedError(f"it holds more than {MAX_OBJECTS:,} objects")
                 return
+            if issubclass(type(item), nn.Parameter):
+                self._add(restorers.for_trainability(item))
             if self._within is None and self._is_bulk(item, among_data):
                 self._bulk.append(item)
             else:
