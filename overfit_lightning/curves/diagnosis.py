@@ -245,7 +245,7 @@ def _level_state(history: History, trend: Trend) -> str:
         return "Validation was level until a jump at the end, which may yet be noise"
     if (history.best_index or 0) >= len(history) - 3:
         gain, since = max(trend.val_lately.fall, 0), history.locate(trend.late_index)
-        amount = f"only {gain:.2%}" if gain < 0.01 else "no more than its noise"
+        amount = f"only {gain:.2%}" if trend.val_lately.is_clear else "no more than its noise"
         return f"Validation is at its best, but has gained {amount} since {since}"
     return f"Validation is flat within noise of {trend.rise.noise:.1%}"
 

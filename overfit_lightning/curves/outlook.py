@@ -8,7 +8,7 @@ import numpy as np
 
 from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.progress import POINTS, WINDOWS, Progress
-from overfit_lightning.curves.rates import TIME_TO_ACT
+from overfit_lightning.curves.rates import SHARP_DROP, TIME_TO_ACT
 
 MIN_CHECKS = 5
 # Relative changes below this are all the same to the forecast.
@@ -157,26 +157,28 @@ class Outlook:
         first = np.searchsorted(starts[:-1], self._best_index, side="right")
         is_ahead = (checks < dues[first]) & (starts[first] < self.end)
         recent = np.searchsorted(table.drops, [checks - TIME_TO_ACT, checks], side="right")
+        val, train = self._windows.val[:, _FAR].sum(-1), self._windows.train[:, _FAR].sum(-1)
+        has_no_gap = (_fall(val, train) < _SMALL_GAP) & (not self._is_score)
         # Another rate rescues a level run, and seldom one that is overfitting.
         is_overfitting = (
             (self._lowest[:, _LATEST] > np.maximum(0.1, 4 * self._noise[:, _RECENT]))
-            & (self._slope[:, _FAR] > self._noise[:, _FAR])
+            & (self._slope[:, _FAR] > np.where(has_no_gap, 4, 1) * self._noise[:, _FAR])
             & (_fall(self._at_best.train, self._windows.train[:, _LATEST].max(-1)) > 0.1)
         )
-        is_ahead |= self._gains_by_cooling()
+        is_ahead |= self._gains_by_cooling(has_no_gap)
         return (recent[1] > recent[0]) | (is_ahead & ~is_overfitting)
 
-    def _gains_by_cooling(self) -> np.ndarray:
+    def _gains_by_cooling(self, has_no_gap: np.ndarray) -> np.ndarray:
         """Whether a decay is still to come, and validation drifts down or has no gap."""
         if not len(table := self._plan.table):
             return np.zeros(len(self.count), bool)
-        row, far = table.row_of(self._checks), self._windows
-        is_hot = table.rates[row] > _COOL * table.rates.max()
-        will_cool = self._knows_end & (table.ahead[0][row] < _COOL * table.rates[row])
-        has_no_gap = _fall(far.val[:, _FAR].sum(-1), far.train[:, _FAR].sum(-1)) < _SMALL_GAP
-        may_gain = (self._slope[:, _FAR] < -_DRIFT) | (has_no_gap & (not self._is_score))
+        row = table.row_of(self._checks)
+        rate, lowest = table.rates[row], table.ahead[0][row]
+        is_hot = (rate > _COOL * table.rates.max()) & (lowest < _COOL * rate)
         # A run that is still noisy gains until the very end of the decay.
-        return will_cool & may_gain & (is_hot | (self._noise[:, _RECENT] > 2 * _DRIFT))
+        is_noisy = (self._noise[:, _RECENT] > 2 * _DRIFT) & (lowest < SHARP_DROP * rate)
+        may_gain = (self._slope[:, _FAR] < -_DRIFT) | has_no_gap
+        return self._knows_end & may_gain & (is_hot | is_noisy)
 
     def _is_erratic(self) -> np.ndarray:
         """Whether validation swings so far, and down again, that any check may be a new best."""
