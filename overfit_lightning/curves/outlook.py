@@ -96,6 +96,8 @@ class Outlook:
         """Whether it is too soon to stop, whatever the forecast."""
         plan, count, since_best = self._plan, self.count, self.since_best
         longest_plateau = np.where(self._knows_end, 300, 100)
+        # A best from before the statistics meant anything says little of the weights.
+        memories = _NORM_MEMORIES * np.where(self._best_index < 2 * plan.norm_memory, 2, 1)
         steps = plan.steps_per_check * count
         return np.logical_or.reduce(
             [
@@ -108,7 +110,7 @@ class Outlook:
                 (since_best == 0) & (self._gain[:, _LATEST] > 0.01),
                 since_best < (plan.plateau_wait and plan.plateau_wait + TIME_TO_ACT),
                 (count < longest_plateau) & ~self._has_started(),
-                count < _NORM_MEMORIES * plan.norm_memory,
+                count < memories * plan.norm_memory,
                 (steps > 0) & (steps < _FIRST_STEPS) & (count < self.end // 4),
                 self._awaits_a_rate(),
                 self._is_erratic() & ~self.is_hopeless(),

@@ -187,7 +187,9 @@ def main():
     if options.unseen:
         print_unseen(options.unseen)
 
-    shown = {name: families[name] for name in ("all", "github", "recurrent") if name in families}
+    shown = {
+        name: families[name] for name in ("recorded", "github", "recurrent") if name in families
+    }
     classics = {name: classic_scores(family) for name, family in shown.items()}
     print(f"\n| Rule | {' | '.join(shown)} |\n" + "|---" * (len(shown) + 1) + "|")
     for rule in CLASSICS:
