@@ -163,13 +163,17 @@ def draw(path, shown, frontiers, forecast, classics):
 
 def print_time_per_check():
     for checks in (100, 100_000):
+        # A run that goes on gaining, in noise, so that the forecast is made at nearly every check.
         [curve] = flat_curves(1, checks, 0, seed=0)
-        history = curve.history()
+        history = ol.History(curve.train, curve.val + np.linspace(0.5, 0, checks))
         start = time.perf_counter()
         runner, plan = RuleRunner(None, history), ol.rules.Plan(checks)
         for index in range(checks):
-            runner.add(history.check_at(index), plan)
-        print(f"{checks:,} checks: {1000 * (time.perf_counter() - start) / checks:.2f} ms each")
+            if runner.add(history.check_at(index), plan):
+                break
+        print(
+            f"{checks:,} checks: {1000 * (time.perf_counter() - start) / (index + 1):.2f} ms each"
+        )
 
 
 def main():
