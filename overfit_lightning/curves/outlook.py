@@ -16,7 +16,7 @@ _TINY = 3e-4
 # The runs that the forecast was fitted on go no further than these.
 _LONGEST, _MANY_STEPS, _HIGHEST = 2000, 1000, 4.0
 # BatchNorm's statistics have caught up after so many times their memory.
-_NORM_MEMORIES = 6
+_NORM_MEMORIES, _SHORT_MEMORY = 6, 5
 _FIRST_STEPS = 200
 _COOL, _DRIFT, _SMALL_GAP = 0.2, 0.01, 0.2
 _WILD_SWING, _WILD_NOISE = 1.0, 0.1
@@ -119,14 +119,22 @@ class Outlook:
 
     def is_hopeless(self) -> np.ndarray:
         """Whether to stop whatever the forecast, which is unreliable far from the fitted runs."""
-        windows, since_best = self._windows, self.since_best
-        is_running_away = (
-            (since_best >= 20)
-            & (self._lowest[:, _LATEST] > np.log(2))
-            & (windows.direction[:, _SINCE_BEST].mean(-1) > 0.5)
-            & (_fall(windows.train[:, _LATEST].min(-1), self._at_best.train) > 0.5)
+        plan, windows, since_best = self._plan, self._windows, self.since_best
+        has_doubled = (since_best >= 20) & (self._lowest[:, _LATEST] > np.log(2))
+        train, train_at_best = windows.train[:, _LATEST], self._at_best.train
+        is_running_away = (windows.direction[:, _SINCE_BEST].mean(-1) > 0.5) & (
+            _fall(train.min(-1), train_at_best) > 0.5
         )
-        return is_running_away | (~self._knows_end & (since_best > 4 * self._best_index + 500))
+        # Only a live run can rule out that this is the hump of lagging statistics.
+        has_overfitted = (
+            (plan.steps_per_check > 0 and plan.norm_memory < _SHORT_MEMORY)
+            & (since_best >= self._best_index)
+            & (self._slope[:, _FAR] > 0)
+            & (self._noise[:, _FAR] < _WILD_NOISE / 2)
+            & (_fall(train_at_best, train.max(-1)) > 0.5)
+        )
+        is_long_past = ~self._knows_end & (since_best > 4 * self._best_index + 500)
+        return (has_doubled & (is_running_away | has_overfitted)) | is_long_past
 
     def _plan_features(self) -> dict[str, np.ndarray]:
         plan, count, table = self._plan, self.count, self._plan.table

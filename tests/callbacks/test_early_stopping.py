@@ -22,7 +22,7 @@ def patient(checks=2, **options):
 def test_default_rule_stops_an_overfitting_run_and_says_why(capsys):
     stopper, witness = ol.DivergenceEarlyStopping(), Witness()
     trainer = fit(Net(dropout=0), stopper, witness, max_epochs=100)
-    assert stopper.stopped_epoch == trainer.current_epoch - 1 < 50
+    assert stopper.stopped_epoch == trainer.current_epoch - 1 < 30
     assert stopper.best_epoch == np.argmin(witness.series())
     assert stopper.reason in capsys.readouterr().out
 
