@@ -6,9 +6,11 @@ import numpy as np
 
 from overfit_lightning.curves.arguments import require_number
 from overfit_lightning.curves.divergence import describe_divergence
+from overfit_lightning.curves.forecast_features import feature_matrix
 from overfit_lightning.curves.history import History
 from overfit_lightning.curves.networks import Network, output_of, shipped
 from overfit_lightning.curves.outlook import Outlook
+from overfit_lightning.curves.overrides import is_hopeless, must_wait
 from overfit_lightning.curves.plan import Plan
 from overfit_lightning.curves.progress import Progress
 from overfit_lightning.curves.rules import Rule
@@ -75,11 +77,11 @@ class Forecast(Rule):
         return shipped("forecast")
 
     def _stops(self, outlook: Outlook) -> np.ndarray:
-        may_stop = ~outlook.must_wait()
+        may_stop = ~must_wait(outlook)
         if not may_stop.any():
             return may_stop
         is_small = forecast(outlook, self.network()) < self.tolerance
-        return may_stop & (is_small | outlook.is_hopeless())
+        return may_stop & (is_small | is_hopeless(outlook))
 
 
 def _recent_gain(history: History) -> float:
@@ -90,4 +92,4 @@ def _recent_gain(history: History) -> float:
 
 def forecast(outlook: Outlook, network: Network) -> np.ndarray:
     """The gain to be expected after each check, as a share of the best value."""
-    return np.exp(output_of(network, outlook.matrix()))
+    return np.exp(output_of(network, feature_matrix(outlook)))

@@ -7,8 +7,9 @@ import numpy as np
 
 from overfit_lightning.curves.history import History
 
-WINDOWS = ("latest", "recent", "far", "since_best")
-POINTS = 12
+# The windows, and the points in each.
+LATEST, RECENT, FAR, SINCE_BEST = range(4)
+POINTS, HALF = 12, 6
 _SPACING = np.linspace(1, 0, POINTS)
 
 
@@ -70,12 +71,12 @@ class Progress:
         return Columns(*self._table[:, checks])
 
     def windows(self, checks: np.ndarray) -> Columns:
-        """Evenly spaced points up to each check, shaped checks by WINDOWS by POINTS.
+        """Evenly spaced points up to each check, shaped checks by windows by points.
 
         The windows are the last 16th, fifth and half of the run, and the time since its best.
         """
         spans = np.maximum(checks[:, None] // (16, 5, 2, 1), (2, 7, 11, 0))
-        spans[:, -1] = checks - self.at(checks).best_index
+        spans[:, SINCE_BEST] = checks - self.at(checks).best_index
         spans = np.minimum(spans, checks[:, None])
         return self.at(checks[:, None, None] - np.rint(spans[..., None] * _SPACING).astype(int))
 

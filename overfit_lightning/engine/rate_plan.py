@@ -66,7 +66,10 @@ def plan_without_rates(length: RunLength, schedulers: Iterable[Paced], model: nn
     momenta = [
         layer.momentum
         for layer in model.modules()
-        if isinstance(layer, _NormBase) and layer.track_running_stats and layer.momentum
+        if isinstance(layer, _NormBase)
+        and layer.training
+        and layer.track_running_stats
+        and layer.momentum
     ]
     memory = 1 / (min(momenta) * length.batches_per_check) if momenta and steps else 0.0
     return Plan(length.planned_checks or None, (), (), max(waits, default=0), steps, memory)

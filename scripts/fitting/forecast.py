@@ -15,7 +15,9 @@ from torch import nn
 from torch.nn.functional import logsigmoid
 
 from overfit_lightning.curves.forecast import DEFAULT_TOLERANCE
+from overfit_lightning.curves.forecast_features import feature_matrix
 from overfit_lightning.curves.outlook import Outlook
+from overfit_lightning.curves.overrides import must_wait
 from overfit_lightning.curves.progress import Progress
 from scripts.fitting.curve_sets import Curve, read_curves
 from scripts.fitting.networks import merged, new_network, write
@@ -63,9 +65,9 @@ def example_of(source, curve, plan):
     # Late in a long run, neighbouring checks say the same.
     checks = np.append(checks[:-1][checks[:-1] % (checks[:-1] // 40 + 1) == 0], checks[-1])
     outlook = Outlook(progress, plan, checks)
-    kept = ~outlook.must_wait()
+    kept = ~must_wait(outlook)
     kept[-1] = True
-    features = outlook.matrix()[kept].astype(np.float32)
+    features = feature_matrix(outlook)[kept].astype(np.float32)
     return Example(
         source,
         features,
