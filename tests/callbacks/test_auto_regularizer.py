@@ -197,3 +197,16 @@ def test_a_monitor_changes_nothing():
         fit(module, *ol.guard(gap_monitor=watched), max_epochs=20)
     assert same_weights(*modules)
     assert evaluate(modules[0].state_dict(), dataset(32))[0] < 1
+
+
+@pytest.mark.parametrize(
+    ("own", "shares"),
+    [((0, 0.02, 0.04), (0, 0.5, 1)), ((0, 0, 0.04), (1, 1, 1)), ((0.04, 0.02, 0), (1, 1, 1))],
+)
+def test_rates_that_rise_with_depth_keep_their_proportions(own, shares):
+    module, regularizer = Net(dropout=0), ol.AutoRegularizer(weight_decay=False)
+    layers = module.net[3] = torch.nn.Sequential(*map(torch.nn.Dropout, own))
+    fit(module, regularizer, max_epochs=10)
+    last = regularizer.moves[-1]["dropout"]
+    assert last > 0.1
+    assert [layer.p for layer in layers] == pytest.approx([last * x for x in shares])

@@ -50,13 +50,17 @@ class Dropout(Regularizer):
         self.own_share = 1.0
         self.records: set[str] = set()
         self._sites: dict[str, DropoutSite] = {}
+        self._proportions: dict[str, float] = {}
         self._plain_layers: set[str] = set()
         self._levels: list[float] = []
         self._reads: RateReads | None = None
 
     @property
     def typical_rate(self) -> float:
-        return dropout_sites.mean_in_use([site.rate for site in self._sites.values()])
+        """Rates that rise with depth count as the last of them."""
+        shares = self._proportions
+        rates = [site.rate / shares[name] for name, site in self._sites.items() if shares[name]]
+        return dropout_sites.mean_in_use(rates)
 
     def attach(self, host: Host, own: dict[str, float]) -> None:
         model = host.model
@@ -67,6 +71,7 @@ class Dropout(Regularizer):
             sites = [replace(site, compiled=self._compiled) for site in sites]
         self._sites = {site.name: site for site in sites}
         self.own = {site.name: own.setdefault(site.name, site.rate) for site in sites}
+        self._proportions = dropout_sites.depth_proportions(self.own)
         if self._meaning == "factor" and not any(self.own.values()):
             raise ValueError("relative=True multiplies the model's dropout rates, and all are 0.")
         for site in sites:
@@ -150,7 +155,7 @@ class Dropout(Regularizer):
         if self._meaning == "least":
             # In quarters, since each distinct rate may cost a compilation.
             share = round(4 * self.own_share) / 4 if self._levels else self.own_share
-            return max(share * own, strength)
+            return max(share * own, strength * self._proportions[name])
         return strength * own if self._meaning == "factor" else strength
 
     def _put_back(self, sites: list[DropoutSite]) -> None:

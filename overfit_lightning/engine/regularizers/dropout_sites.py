@@ -1,5 +1,6 @@
 """Finds the places in a model where a dropout rate takes effect."""
 
+import re
 import sys
 from dataclasses import dataclass
 from statistics import fmean
@@ -68,6 +69,20 @@ def select_dropout_sites(model: nn.Module, selection: Selection) -> list[Dropout
         raise ValueError(NO_DROPOUT)
     chosen = selection.choose([site.name for site in found], "dropout")
     return [site for site in found if site.name in chosen]
+
+
+def depth_proportions(own: dict[str, float]) -> dict[str, float]:
+    """For rates that rise from block to block, each as a share of the last; otherwise 1."""
+    series: dict[str, list[str]] = {}
+    for name in own:
+        series.setdefault(re.sub(r"\d+", "", name), []).append(name)
+    proportions = dict.fromkeys(own, 1.0)
+    for names in series.values():
+        rates = [own[name] for name in names]
+        # A lone rate after zeros is more likely a layer after placeholders.
+        if rates == sorted(rates) and len(set(rates) - {0}) > 1:
+            proportions |= {name: own[name] / rates[-1] for name in names}
+    return proportions
 
 
 def mean_in_use(settings: list[float]) -> float:
