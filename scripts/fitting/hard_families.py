@@ -11,7 +11,7 @@ from sklearn import datasets
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
-from scripts.benchmarks.guard_tasks import mnist_1d
+from scripts.benchmarks.guard_tasks.data import mnist_1d
 from scripts.fitting.families import Tasks
 from scripts.fitting.training import Run, outputs_for, split, standardised, train_epoch
 

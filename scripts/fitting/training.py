@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import overfit_lightning as ol
-from scripts.benchmarks.guard_tasks import Rows
+from scripts.benchmarks.guard_tasks.task import Rows
 
 
 @dataclass
