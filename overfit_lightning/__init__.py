@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from overfit_lightning.callbacks.averaging import WeightAverager
     from overfit_lightning.callbacks.dropout_scheduler import DropoutScheduler
     from overfit_lightning.callbacks.early_stopping import DivergenceEarlyStopping
+    from overfit_lightning.callbacks.fixed_regularizer import FixedRegularizer
     from overfit_lightning.callbacks.gap_monitor import GapMonitor
     from overfit_lightning.callbacks.guard import Guard, guard
     from overfit_lightning.callbacks.mixup import Mixup
@@ -54,6 +55,7 @@ __all__ = [
     "DropoutScheduler",
     "Ensemble",
     "FeatureSelection",
+    "FixedRegularizer",
     "GapMonitor",
     "Guard",
     "History",
@@ -124,6 +126,7 @@ _LAZY = {
     "Guard": "callbacks.guard",
     "DivergenceEarlyStopping": "callbacks.early_stopping",
     "DropoutScheduler": "callbacks.dropout_scheduler",
+    "FixedRegularizer": "callbacks.fixed_regularizer",
     "GapMonitor": "callbacks.gap_monitor",
     "WeightDecayScheduler": "callbacks.weight_decay_scheduler",
     "plot_history": "report.figure",

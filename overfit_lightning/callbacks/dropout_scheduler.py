@@ -11,6 +11,7 @@ from overfit_lightning.engine.adaptation import Adaptation
 from overfit_lightning.engine.measure.watch import MetricWatch
 from overfit_lightning.engine.patterns import Patterns, Selection
 from overfit_lightning.engine.regularizers.dropout import Dropout
+from overfit_lightning.engine.regularizers.toolkit import Toolkit
 from overfit_lightning.engine.run_length import Interval
 from overfit_lightning.engine.scheduling import SettingSchedule
 
@@ -56,6 +57,6 @@ class DropoutScheduler(Scheduler):
         if isinstance(policy := self.schedule, Adaptive):
             dropout = Dropout(self.selection, "least", self.compiled)
             watch = MetricWatch(policy.monitor, policy.mode)
-            return Adaptation(policy, watch, dropout, None, "dropout")
+            return Adaptation(policy, watch, Toolkit(dropout=dropout), "dropout")
         dropout = Dropout(self.selection, "factor" if self.relative else "rate", self.compiled)
         return SettingSchedule(dropout, policy, self.interval)

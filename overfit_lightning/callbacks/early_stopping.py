@@ -53,7 +53,8 @@ class DivergenceEarlyStopping(WatchingCallback[Stopping]):
 
     @property
     def best_score(self) -> float | None:
-        return self.history.best_value
+        """The score of the best weights, after any calibration by ``AutoRegularizer``."""
+        return self.part.best_score
 
     @property
     def best_epoch(self) -> int | None:

@@ -12,6 +12,7 @@ from overfit_lightning.engine.measure.watch import MetricWatch
 from overfit_lightning.engine.regularizers.decay import Decay
 from overfit_lightning.engine.regularizers.optimizer_decay import OptimizerDecay
 from overfit_lightning.engine.regularizers.parameter_groups import GroupChoice
+from overfit_lightning.engine.regularizers.toolkit import Toolkit
 from overfit_lightning.engine.run_length import Interval
 from overfit_lightning.engine.scheduling import SettingSchedule
 
@@ -55,7 +56,7 @@ class WeightDecayScheduler(Scheduler):
         choice = GroupChoice(self.optimizers, self.groups)
         if isinstance(policy := self.schedule, Adaptive):
             watch = MetricWatch(policy.monitor, policy.mode)
-            return Adaptation(policy, watch, None, Decay(choice), "weight_decay")
+            return Adaptation(policy, watch, Toolkit(decay=Decay(choice)), "weight_decay")
         return SettingSchedule(OptimizerDecay(choice, self.relative), policy, self.interval)
 
 

@@ -1,27 +1,36 @@
 """The policy that sets regularisation from how validation and training respond to it."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from overfit_lightning.curves.arguments import require_choice, require_metric_name, require_number
+from overfit_lightning.curves.easing import EASED, Easing
 from overfit_lightning.curves.names import Mode
+from overfit_lightning.curves.strengths import Strengths
 
 # Gaps, changes and noise are shares of the validation loss. Time is in periods, usually epochs.
-_HARMLESS_GAP, _GAP_PER_LEVEL, _UNDERFIT_GAP, _MAX_OFFSET = 0.1, 0.25, 0.04, 0.1
+_HARMLESS_GAP, _GAP_PER_LEVEL, _UNDERFIT_GAP, _MAX_OFFSET = 0.03, 0.1, 0.04, 0.1
 # Validation should gain at least this share of what training gains.
 _TRANSFER = 0.3
-_PRESSURE_GAIN, _MAX_PUSH = 8.0, 0.03
-_HARM, _BACK_OFF, _RECOVERY = 0.01, 0.75, 1.03
-_SHRINK_PER_EPOCH, _MAX_SHRINK_PER_STEP = 0.035, 6e-3
-# Dropout may add this share of the gap to the training loss.
-_NOISE_ALLOWED, _NOISE_EXCESSIVE = 0.6, 2.5
-_FIRST_DROPOUT, _MAX_DROPOUT_MOVE, _BLIND_DROPOUT = 0.03, 0.15, 0.3
-# Measuring that costs a pass, so it is done again only when the run or the odds of a drop have
-# grown by these factors, or so many periods have passed.
-_NOISE_AGE, _NOISE_ODDS, _NOISE_PERIODS = 1.5, 3.0, 10
-_GENTLE_SHRINK, _GENTLE_DROPOUT = 0.25, 0.3
+_PRESSURE_GAIN, _MAX_PUSH, _RELIEF = 8.0, 0.03, 0.75
+# Below this share of the first loss, what is left is mostly a lack of confidence.
+_SOLVED = 0.05
+_HARM, _BACK_OFF, _RECOVERY = 0.01, 0.85, 1.03
+_DECAY, _SPARSITY, _SPARSITY_ON_A_GRID, _EMBEDDING_DECAY = 0.1, 0.1, 0.03, 0.15
+_SHIFTS, _FLIPS, _BESIDE_AUGMENTATION = 0.85, 0.5, 0.25
+# Dropout and input noise may add these shares of the gap to the loss.
+_DROPOUT_ALLOWED, _NOISE_ALLOWED, _DROPOUT_EXCESSIVE, _LEAST_RISE = 0.3, 0.1, 2.5, 0.01
+_LEAST_DROPOUT, _MAX_DROPOUT_MOVE, _BLIND_DROPOUT = 0.01, 0.2, 0.3
+_LEAST_NOISE, _MAX_NOISE = 0.1, 0.6
+# Measuring a rise costs a pass, so it is done again only when the run has grown by this factor,
+# or so many periods have passed. Weaker settings than these would be lost in its noise.
+_RISE_AGE, _RISE_PERIODS, _PROBE_DROPOUT, _PROBE_NOISE = 1.5, 10, 0.17, 0.25
+_GENTLE_DECAY, _GENTLE_DROPOUT = 0.25, 0.3
 _NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 8, 3
+# Over this last share of a planned run, all that was added fades out.
+_FADE = 0.3
+_OWN=0
 
 
 @dataclass
@@ -61,7 +70,9 @@ class Feedback(NamedTuple):
         noisy: That again with dropout on, or ``None`` if that was not measured.
         running: The running training loss. It may be another loss, so only its direction is used.
         rate: The typical dropout rate now in force.
+        noisy_rate: The one that ``noisy`` was measured at.
         is_confirmed: ``train`` is known to be of the rows that train, and of their labels.
+        left: The share of the planned run that is still to come, or 1 if that is not known.
     """
 
     periods: float
@@ -70,21 +81,28 @@ class Feedback(NamedTuple):
     noisy: float | None
     running: float
     rate: float
+    noisy_rate: float
     is_confirmed: bool = True
+    left: float = 1.0
 
 
 @dataclass
 class Controller:
     """The state of the policy in one run, as plain numbers.
 
-    A ``level`` from 0 to 2 adds up the gap and the pressure, which grows while training gains
-    and validation does not follow. Weight decay is proportional to it. Dropout is as high as it
-    can be while the noise that it adds stays small beside the gap.
+    Remedies that seldom hurt follow the ``level``, which rises to 1 as a gap opens. Harsher ones
+    follow the ``pressure``, which grows while training gains and validation does not follow.
 
     Attributes:
         dropout: The least rate for every layer.
         own_dropout: The share of the model's own rates to keep.
         noise: What dropout added to the training loss when that was last measured.
+        trust: The share of every remedy that harm and trials of less have left.
+        share: That, in view of any trial under way and of the run's end.
+        opened: The level that the widest gap so far calls for.
+        opened_in_full: Likewise, for a gap that is positive and not only wider than at first.
+        excess: The gap beyond the first check's, in the units of the loss.
+        input_rise: What input noise of variance 1 would add to the validation loss.
     """
 
     gentle: bool = False
@@ -94,7 +112,12 @@ class Controller:
     time: float = 0.0
     pressure: float = 0.0
     trust: float = 1.0
+    share: float = 1.0
+    fade: float = 1.0
+    opened: float = 0.0
+    opened_in_full: float = 0.0
     offset: float = 0.0
+    excess: float = 0.0
     first_val: float | None = None
     val: float = 0.0
     train: float | None = None
@@ -108,25 +131,56 @@ class Controller:
     noise: float | None = None
     noise_odds: float = 0.0
     noise_time: float = 0.0
+    input_rise: float | None = None
+    input_rise_time: float = 0.0
+    easing: Easing = field(default_factory=Easing)
 
     @property
     def is_settling(self) -> bool:
         """Whether a large move is too recent for its effect to show, or none could yet be made."""
-        return self.time < _FIRST_PERIODS or self.time - self.moved_at < _PERIODS_TO_ACT
+        is_recent = self.time - self.moved_at < _PERIODS_TO_ACT
+        return self.time < _FIRST_PERIODS or is_recent or self.easing.is_on
 
-    def wants_noise(self, rate: float, periods: float) -> bool:
-        """Whether the next feedback, so many periods on, should have ``noisy`` at this rate."""
-        if self.first_val is None or not rate:  # the first decision adds nothing
-            return False
-        if self.noise is None or not 1 / _NOISE_ODDS < _odds(rate) / self.noise_odds < _NOISE_ODDS:
-            return True
-        due = min(_NOISE_AGE * self.noise_time, self.noise_time + _NOISE_PERIODS)
-        return self.time + periods >= due
+    def dropout_to_measure(self, policy: Adaptive, rate: float, periods: float) -> float | None:
+        """The rate at which the next feedback, so many periods on, should have ``noisy``."""
+        if self.first_val is None:  # the first decision adds nothing
+            return None
+        is_stale = (rate or self.level) and _is_due(self.noise_time, self.time + periods)
+        if self.noise is not None and not is_stale:
+            return None
+        return max(rate, min(_PROBE_DROPOUT, policy.max_dropout)) or None
 
-    def shrink(self, policy: Adaptive, steps_per_epoch: float) -> float:
-        """The share that weight decay should take off the weights in one step."""
-        per_epoch = _SHRINK_PER_EPOCH * self.level * (_GENTLE_SHRINK if self.gentle else 1)
-        return policy.strength * min(per_epoch / steps_per_epoch, _MAX_SHRINK_PER_STEP)
+    def noise_to_measure(self) -> float | None:
+        """The input noise whose effect on validation should now be given to ``note_noise``."""
+        is_due = self.input_rise is None or _is_due(self.input_rise_time, self.time)
+        is_wanted = self.input_rise != math.inf and self._noise_for(0.1 * self._size) > 0
+        return max(self._noise_for(self.input_rise), _PROBE_NOISE) if is_due and is_wanted else None
+
+    def note_noise(self, noise: float, rise: float | None) -> None:
+        """``None`` says that it could not be measured, and so no noise is used."""
+        if rise is None:
+            self.input_rise, self.input_rise_time = math.inf, self.time
+            return
+        rise = max(rise / noise**2, _LEAST_RISE * self._size)
+        self.input_rise = rise if self.input_rise is None else (rise + self.input_rise) / 2
+        self.input_rise_time = self.time
+
+    def strengths(self, policy: Adaptive, *, is_grid: bool, is_augmented: bool) -> Strengths:
+        """``is_grid`` says that the inputs are images or signals."""
+        decay = self.share * policy.strength
+        shrink = 0.0 if self.gentle else decay * self.level
+        edits = _BESIDE_AUGMENTATION if is_augmented else 1.0
+        moves = edits * (self.share if not _OWN else self.fade) * self.opened_in_full
+        return Strengths(
+            dropout=self.dropout,
+            own_dropout=self.own_dropout,
+            decay=min(_DECAY * decay * self.pressure * (_GENTLE_DECAY if self.gentle else 1), 1),
+            sparsity=min(shrink * (_SPARSITY_ON_A_GRID if is_grid else _SPARSITY), 1),
+            embedding_decay=min(shrink * _EMBEDDING_DECAY, 1),
+            noise=self._noise_for(self.input_rise and self.input_rise / edits),
+            shifts=_SHIFTS * moves,
+            flips=_FLIPS * moves,
+        )
 
     def dropout_cap(self, policy: Adaptive) -> float:
         return min(policy.max_dropout, _GENTLE_DROPOUT if self.gentle else 1.0)
@@ -140,10 +194,7 @@ class Controller:
         is_first, last_val, last_train = self.first_val is None, self.val, self.train
         running_falls, self.running = not feedback.running >= self.running, feedback.running
         self._smooth(feedback)
-        assert self.first_val is not None
-        # A loss that passes through zero has no size of its own there.
-        least = 0.1 * abs(self.first_val - self.val) if self.val <= 0 else 0.0
-        size = max(abs(self.val), least) or 1.0
+        size = self._size
 
         gap = 0.0 if self.train is None else (self.val - self.train) / size
         if is_first:
@@ -158,14 +209,23 @@ class Controller:
         self._integrate(
             push, periods, harmed=val_change > 0 and self._is_harmed(size, running_falls)
         )
-        from_gap = min(max(excess - _HARMLESS_GAP, 0) / _GAP_PER_LEVEL, 1.0)
-        self.level = self.trust * (from_gap + self.pressure)
-
-        noise = self._noise_now(feedback, size)
-        self._set_dropout(policy, feedback, excess, noise)
-        if self.train is not None and feedback.is_confirmed and self.time > 2:
-            self._ease_own(max(gap, excess), noise, val_change / periods, periods)
+        self.opened = max(self.opened, _level_for(excess))
+        self.opened_in_full = max(self.opened_in_full, _level_for(min(excess, gap)))
+        self.level, self.excess = max(self.opened, self.pressure), excess * size
         self._note_move()
+        self._try_less(feedback)
+
+        rise = self._dropout_rise(feedback, size)
+        self._set_dropout(policy, feedback, excess, rise)
+        if self.train is not None and feedback.is_confirmed and self.time > 2:
+            noise = rise and rise * _odds(feedback.rate)
+            self._ease_own(max(gap, excess), noise, val_change / periods, periods)
+
+    @property
+    def _size(self) -> float:
+        """A loss that passes through zero has no size of its own there."""
+        least = 0.1 * abs((self.first_val or 0.0) - self.val) if self.val <= 0 else 0.0
+        return max(abs(self.val), least) or 1.0
 
     def _smooth(self, feedback: Feedback) -> None:
         # At first the curves move so fast that smoothing would only lag.
@@ -194,54 +254,75 @@ class Controller:
     def _integrate(self, push: float, periods: float, harmed: bool) -> None:
         if harmed:
             self.trust = max(self.trust * _BACK_OFF**periods, 0.01)
-            self.pressure *= _BACK_OFF**periods
+            self.pressure *= _RELIEF**periods
             return
         self.trust = min(self.trust * _RECOVERY**periods, 1.0)
         limit = _MAX_PUSH * periods
         self.pressure = _clip(self.pressure + _PRESSURE_GAIN * _clip(push, -limit, limit), 0, 1)
+        if 0 <= self.val < _SOLVED * (self.first_val or 0.0):
+            self.pressure = 0.0
 
-    def _noise_now(self, feedback: Feedback, size: float) -> float | None:
-        if feedback.train is None or not feedback.rate:
+    def _try_less(self, feedback: Feedback) -> None:
+        self.fade = fade = _clip(feedback.left / _FADE, 0, 1)
+        may_start = self.level > 0 and fade == 1
+        if self.easing.update(self.time, feedback.val, self.moved_at, may_start):
+            self.trust *= EASED
+        self.share = self.trust * fade * (EASED if self.easing.is_on else 1)
+
+    def _dropout_rise(self, feedback: Feedback, size: float) -> float | None:
+        """What dropout at odds of 1 would add to the loss."""
+        if feedback.train is None:
             return None
         if feedback.noisy is not None:
-            self.noise, self.noise_time = feedback.noisy - feedback.train, self.time
-            self.noise_odds = _odds(feedback.rate)
-        return self.noise and self.noise * _odds(feedback.rate) / self.noise_odds / size
+            odds = _odds(feedback.noisy_rate)
+            noise = max(feedback.noisy - feedback.train, _LEAST_RISE * size * odds)
+            if self.noise is not None:
+                noise = (noise + max(self.noise, 0) * odds / self.noise_odds) / 2
+            self.noise, self.noise_odds, self.noise_time = noise, odds, self.time
+        return None if self.noise is None else max(self.noise / self.noise_odds / size, _LEAST_RISE)
 
     def _set_dropout(
-        self, policy: Adaptive, feedback: Feedback, excess: float, noise: float | None
+        self, policy: Adaptive, feedback: Feedback, excess: float, rise: float | None
     ) -> None:
-        periods, level = feedback.periods, min(self.level, 1.0)
-        rate = min(feedback.rate or self.dropout, 0.95)  # a compiled rate may have rounded to 0
-        odds = _odds(rate)
-        if feedback.train is None or (noise is None and rate > 0):
-            odds = _BLIND_DROPOUT * level / (1 - _BLIND_DROPOUT * level)
-        elif noise is not None and noise > 0:
-            room = _NOISE_ALLOWED * excess * level / noise
-            odds *= min(room, 3 ** min(periods, 2)) ** (1 - 0.3**periods)
+        level = self.level * self.share
+        if rise is None:
+            dropout = _BLIND_DROPOUT * level
         else:
-            odds = max(2 * odds, _FIRST_DROPOUT * min(periods, 3)) if level > 0.1 else 0.0
-        dropout = min(
-            odds / (1 + odds), self.dropout_cap(policy), rate + _MAX_DROPOUT_MOVE * periods
-        )
-        self.dropout = dropout if dropout >= 0.003 else 0.0
+            odds = _DROPOUT_ALLOWED * excess * level / rise
+            dropout = odds / (1 + odds)
+        highest = max(feedback.rate, self.dropout) + _MAX_DROPOUT_MOVE * feedback.periods
+        dropout = min(dropout, self.dropout_cap(policy), highest)
+        self.dropout = dropout if dropout >= _LEAST_DROPOUT else 0.0
+
+    def _noise_for(self, rise: float | None) -> float:
+        allowed = _NOISE_ALLOWED * self.excess * self.pressure * self.share
+        noise = min(math.sqrt(allowed / rise), _MAX_NOISE) if rise else 0.0
+        return noise if noise >= _LEAST_NOISE else 0.0
 
     def _ease_own(self, gap: float, noise: float | None, pace: float, periods: float) -> None:
         """Lower the user's own dropout while the model underfits, and restore it after."""
         has_slowed = pace > -0.03
-        underfits = gap < _UNDERFIT_GAP and has_slowed and self.level == 0
-        drowns = noise is not None and noise > _NOISE_EXCESSIVE * max(gap, _UNDERFIT_GAP)
+        underfits = gap < _UNDERFIT_GAP and has_slowed and self.pressure == 0
+        drowns = noise is not None and noise > _DROPOUT_EXCESSIVE * max(gap, _UNDERFIT_GAP)
         if underfits or (drowns and has_slowed):
             self.own_dropout *= 0.8**periods if self.own_dropout > 0.02 else 0.0
-        elif self.level > 0.2 and (noise is None or noise < gap):
+        elif (gap > 0.15 or self.pressure > 0.2) and (noise is None or noise < gap):
             self.own_dropout = min(self.own_dropout + 0.1 * periods, 1.0)
 
     def _note_move(self) -> None:
         # Only new extremes count, so that swings cannot put off a stop for ever.
-        if self.level > self.highest_level + _NOTABLE_MOVE:
-            self.highest_level, self.moved_at = self.level, self.time
+        if self.level + self.pressure > self.highest_level + _NOTABLE_MOVE:
+            self.highest_level, self.moved_at = self.level + self.pressure, self.time
         if self.own_dropout < self.lowest_own - _NOTABLE_MOVE:
             self.lowest_own, self.moved_at = self.own_dropout, self.time
+
+
+def _level_for(gap: float) -> float:
+    return _clip((gap - _HARMLESS_GAP) / _GAP_PER_LEVEL, 0, 1)
+
+
+def _is_due(measured_at: float, time: float) -> bool:
+    return time >= min(_RISE_AGE * measured_at, measured_at + _RISE_PERIODS)
 
 
 def _odds(rate: float) -> float:

@@ -93,15 +93,12 @@ class Adviser:
             is_high = (known.dropout or 0) >= _HIGH_DROPOUT
             settings = "weight decay" if is_high else "dropout and weight decay"
             schedules = [x for x in known.remedies if x.endswith("Scheduler")]
-            instead = f", in place of {_and(schedules)}" if schedules else ""
+            instead = f", in place of {joined(schedules)}" if schedules else ""
             return Advice(
                 f"{lead}Let one run tune {settings}{instead}.", "L.Trainer(callbacks=ol.guard())"
             )
-        if known.dropout is None:
-            text = "The model has no dropout layers. Add some, and their rate will be steered."
-            return Advice(lead + text, "nn.Dropout(0.0)")
         if not {"Augment", "InputNoise", "Mixup"} & set(known.remedies):
-            text = "If you do not augment yet, add a transform that keeps the label."
+            text = "Add a transform that keeps the label, if you know one for this data."
             return Advice(lead + text, "L.Trainer(callbacks=[*ol.guard(), ol.Augment(transform)])")
         text = "What is left is more data. See first how much it would bring."
         return Advice(lead + text, "ol.learning_curve(make_model, dataset)")
@@ -203,8 +200,8 @@ class Adviser:
                     f"{name.replace('_', ' ')} {reach} {level:.3g}{' (its cap)' * is_capped}"
                 )
         tried += ["averaging"] * known.is_averaged + list(known.remedies)
-        return f"This run had {_and(tried)}. " if tried else ""
+        return f"This run had {joined(tried)}. " if tried else ""
 
 
-def _and(words: list[str]) -> str:
+def joined(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

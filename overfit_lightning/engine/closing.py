@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from overfit_lightning.curves.diagnosis import as_block
 from overfit_lightning.engine.host import Output
 
-_ORDER = ("Stopped", "Restored", "Settled on", "Verdict", "Best", "Gap", "Next", "")
+_ORDER = (
+    "Stopped",
+    "Restored",
+    "Settled on",
+    "Tried",
+    "To repeat",
+    "Verdict",
+    "Best",
+    "Gap",
+    "Next",
+    "",
+)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,9 @@ class GuardedFit:
             part.check_host()
         for stopping in self.stoppings:
             stopping.is_steered = bool(self._adaptations)
+        for adaptation in self._adaptations:
+            edits = self.regularizers.edits
+            adaptation.has_other_edits = any(x not in adaptation.regularizers for x in edits)
         self.restoring = self._choose_restoring()
         self._folding = Folding(host.model)
         self._clean_passes: list[CleanPass] = []
@@ -69,6 +72,8 @@ class GuardedFit:
         self._share_clean_passes()
         for gap in self._gaps:
             gap.ask = partial(self._circumstances, self.host.run_length())
+        for adaptation in self._adaptations:
+            adaptation.start_with(self._new_pass())
         for stopping in self.stoppings:
             stopping.start_with(self._folding)
         if self.averaging:
@@ -83,7 +88,7 @@ class GuardedFit:
             part.start_epoch()
 
     def start_batch(self) -> None:
-        self.regularizers.refresh()
+        self.regularizers.start_batch()
         # By the end of a batch, schedulers have set the rate for the next.
         self._rate = self.host.learning_rate()
         for part in self.parts:
@@ -210,6 +215,17 @@ class GuardedFit:
         for part in self.parts if restored else ():
             part.on_best_restored()
         return restored
+
+    def calibrate(self) -> None:
+        """The model holds its best weights, on the device that it trained on."""
+        stopping = self.restoring
+        is_barred = self.host.interrupted or any(x.needs_validated_weights for x in self.parts)
+        if stopping is None or stopping.is_calibrated or is_barred:
+            return
+        for adaptation in self._adaptations:
+            if calibration := adaptation.calibrate(stopping.history):
+                stopping.note_calibration(calibration.score)
+                return
 
     def finish(self) -> None:
         """Say how it went. A part that fails to, as on a full disk, stops no other."""

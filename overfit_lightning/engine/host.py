@@ -79,6 +79,9 @@ class Steps(Protocol):
     def prepare(self, batch: Any, loader: int) -> Any:
         """A batch from a loader, as a step would get it."""
 
+    def pretend_to_train(self) -> None:
+        """For the rest of a redirected pass, have the user's code find training under way."""
+
     def start_validation(self) -> None: ...
 
     def validation_step(self, batch: Any, index: int, loader: int) -> Any: ...

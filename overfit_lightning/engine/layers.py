@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 from torch.nn.modules.batchnorm import _NormBase
 
+from overfit_lightning.engine.patterns import plain_name
+
 
 @contextmanager
 def modes_kept(model: nn.Module) -> Iterator[None]:
@@ -32,6 +34,11 @@ def tensors_of(model: nn.Module, *, recurse: bool = True) -> dict[str, Tensor]:
     tensors = dict(model.named_parameters(recurse=recurse))
     named = tensors | dict(model.named_buffers(recurse=recurse))
     return {name: x for name, x in named.items() if not nn.parameter.is_lazy(x)}
+
+
+def layers_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """Named as if nothing were compiled."""
+    return {plain_name(path): layer for path, layer in model.named_modules()}
 
 
 def biases_and_norms(model: nn.Module) -> set[int]:

@@ -21,9 +21,11 @@ class Part:
         position: How many parts of the same label come before it.
         host: There only while the fit runs, so that results do not hold on to the model.
         regularizers: Those whose strength it sets.
+        needs_validated_weights: Its results hold only for the very weights that were validated.
     """
 
     label, position, verbose = "", 0, False
+    needs_validated_weights = False
     host: Host
     regularizers: Sequence[Regularizer] = ()
 

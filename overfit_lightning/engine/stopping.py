@@ -63,10 +63,28 @@ class Stopping(WatchingPart):
         self._weights: Weights | None = None
         self._model_holds_best = self._is_averaged = False
         self._problem: str | None = None
+        # The step of a best check whose weights were then calibrated, and their score since.
+        self._calibrated: list[float] | None = None
 
     @property
     def history(self) -> History:
         return self._runner.history
+
+    @property
+    def is_calibrated(self) -> bool:
+        history, best = self.history, self.history.best_index
+        return bool(
+            self._calibrated and best is not None and history.steps[best] == self._calibrated[0]
+        )
+
+    @property
+    def best_score(self) -> float | None:
+        """That of the weights that are handed back."""
+        return (
+            self._calibrated[1]
+            if self._calibrated and self.is_calibrated
+            else self.history.best_value
+        )
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -152,13 +170,20 @@ class Stopping(WatchingPart):
             )
         return True
 
+    def note_calibration(self, score: float) -> None:
+        assert self.history.best_index is not None
+        self._calibrated = [self.history.steps[self.history.best_index], score]
+
     def finish(self, ending: Ending) -> dict[str, str]:
         self._publish()
         lines = {}
         if self.reason:
             lines["Stopped"] = f"in epoch {self.stopped_epoch}, because {self.reason}."
         if self.best is not None and self.best.model_holds_best:
-            score = f"{self.history.name} {self.history.best_value:.4g}"
+            score = (
+                f"{self.history.name} {self.best_score:.4g}"
+                + " once calibrated" * self.is_calibrated
+            )
             kind = "averaged " * self._is_averaged
             lines["Restored"] = f"the {kind}weights from {self._place()} ({score})."
         if self._problem:
@@ -175,7 +200,7 @@ class Stopping(WatchingPart):
     def verify(self) -> None:
         """Check that the restored model predicts what it did. Call it on every rank."""
         assert self.best is not None
-        history, best = self.history, self.history.best_value
+        history, best = self.history, self.best_score
         # After a Ctrl-C nobody wants to wait for a validation.
         score = None if best is None or self.host.interrupted else (history.name, best)
         try:
@@ -212,6 +237,7 @@ class Stopping(WatchingPart):
             "history": self.history.to_dict(),
             "comparable_from": self._runner.comparable_from,
             "sparsity": self._sparsity,
+            "calibrated": self._calibrated,
             "plan": asdict(self.plan),
             "reason": self.reason,
             "held_reason": self.held_reason,
@@ -233,7 +259,7 @@ class Stopping(WatchingPart):
         # A copy, since a module may take over the checkpoint's tensors, which these can share.
         self._weights = copy.deepcopy(state["weights"])
         self._model_holds_best = state["model_holds_best"]
-        self._sparsity = state["sparsity"]
+        self._sparsity, self._calibrated = state["sparsity"], state["calibrated"]
 
     def for_checkpoint(self, state: dict[str, Any], is_first_rank: bool) -> dict[str, Any]:
         weights = shards.gathered(state["weights"], is_first_rank)
@@ -277,7 +303,7 @@ class Stopping(WatchingPart):
         return None
 
     def _publish(self) -> None:
-        if (score := self.history.best_value) is not None:
+        if (score := self.best_score) is not None:
             self.host.output.publish({f"best/{self.history.name}": score})
 
     def _place(self) -> str:

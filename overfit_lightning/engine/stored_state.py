@@ -40,7 +40,10 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     if "histories" in state:
         return state | {"audit": None}
     if "history" in state:
-        return state | {"comparable_from": 0, "held_reason": None, "sparsity": None}
+        return state | {
+            "comparable_from": 0,
+            **dict.fromkeys(("held_reason", "sparsity", "calibrated")),
+        }
     if "raw" in state:
         return state | {"has_given_up": False}
     if "adaptive" not in state:
@@ -50,9 +53,11 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     adaptive = state["adaptive"]
     controller = {name: x for name, x in adaptive["controller"].items() if name != "own_decay"}
     decay = {"peaks": adaptive["peaks"], "pending": {}, "put_back": groups, "copy_keys": []}
+    controller |= {"easing": {}, "opened": min(controller["level"], 1.0)}
+    new = {"tools": {"decay": decay}, "audit": None, "findings": {"places": None}, "tally": {}}
     return {
         "bases": {name: x for name, x in state["bases"].items() if name not in groups},
-        "adaptive": adaptive | {"controller": controller, "decay": decay, "audit": None},
+        "adaptive": adaptive | new | {"controller": controller, "calibration": None},
     }
 
 

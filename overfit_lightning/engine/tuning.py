@@ -82,6 +82,8 @@ class Tuning:
 class Tunings(Part):
     """The tuning of the latest validation and of the best, and which of them fits the model."""
 
+    needs_validated_weights = True
+
     def __init__(self) -> None:
         self.latest = self.best = Tuning.missing()
         self.model_holds_best = self.saw_logits = False

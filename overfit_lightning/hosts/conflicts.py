@@ -33,7 +33,11 @@ def check_loops(trainer: Trainer, fit: GuardedFit) -> None:
     """Call it when training starts, and the Trainer knows its data."""
     for part in fit.parts:
         edits = any(isinstance(regularizer, BatchEdit) for regularizer in part.regularizers)
-        if edits and fetches_its_batches(trainer.lightning_module.training_step):
+        if (
+            edits
+            and part not in fit.watching
+            and fetches_its_batches(trainer.lightning_module.training_step)
+        ):
             raise ValueError(f"{part.label} cannot reach batches that the step fetches.")
     if fit.watching:
         _check_validation(trainer, fit.watching[0])

@@ -91,6 +91,10 @@ class TrainerSteps:
     def prepare(self, batch: Any, loader: int) -> Any:
         return internals.prepared_batch(self._trainer, batch, loader)
 
+    def pretend_to_train(self) -> None:
+        self._trainer.training = True
+        self._module.train()
+
     def start_validation(self) -> None:
         self._module.on_validation_model_eval()
         self._module.on_validation_start()

@@ -14,6 +14,7 @@ from overfit_lightning.engine.measure.step_values import as_scalar, returned_los
 from overfit_lightning.engine.part import Part
 from overfit_lightning.engine.patches import Patches
 from overfit_lightning.engine.stopping import Stopping
+from overfit_lightning.engine.weights import shards
 from overfit_lightning.hosts import best_checkpoint, conflicts, internals, patches
 from overfit_lightning.hosts.namespaces import is_lightnings
 from overfit_lightning.hosts.trainer_host import TrainerHost
@@ -109,13 +110,16 @@ class TrainerFit:
             self._has_ended = True
             later.callback(self.patches.close)
             is_averaged = any(is_lightnings(x, "WeightAveraging") for x in callbacks)
-            if engine.restore(is_averaged=is_averaged) and engine.restoring:
+            is_restored = engine.restore(is_averaged=is_averaged)
+            # After an exception the other ranks may be gone, and checking and saving wait for them.
+            is_complete = trainer.world_size == 1 or not trainer.interrupted
+            if restored := engine.restoring if is_restored and is_complete else None:
+                later.callback(self._save_best, restored)
+            later.callback(engine.finish)
+            if is_restored:
                 internals.drop_stock_averages(trainer)
-                # After an exception the other ranks may be gone, and these wait for them.
-                if trainer.world_size == 1 or not trainer.interrupted:
-                    later.callback(self._save_best, engine.restoring)
-                    later.callback(self._verify, engine.restoring)
-            engine.finish()
+            if restored:
+                self._verify_and_calibrate(restored)
 
     def end_after(self, exception: BaseException, later_callbacks: list[Any]) -> None:
         """Checkpoints taken on exception are for resuming, so they go before the restore."""
@@ -142,15 +146,16 @@ class TrainerFit:
         twin = names.training_twin(like, logged)
         return None if twin is None else as_scalar(logged[twin])
 
-    def _verify(self, stopping: Stopping) -> None:
+    def _verify_and_calibrate(self, stopping: Stopping) -> None:
         # The Trainer has moved the module to the CPU by now.
         module = self._trainer.lightning_module
         home = module.device
         with ExitStack() as stack:
-            if home != self.host.device and stopping.best and stopping.best.can_reproduce:
+            if home != self.host.device and not shards.is_spread(module):
                 stack.callback(module.to, home)
                 module.to(self.host.device)
             stopping.verify()
+            self.engine.calibrate()
 
     def _save_best(self, stopping: Stopping) -> None:
         if self._trainer.fast_dev_run:  # type: ignore[attr-defined]

@@ -109,11 +109,12 @@ class ExtraPass:
         step: Step | None = None,
         seed: int | None = None,
         change: Callable[[], None] = lambda: None,
+        batches: Iterable[Batch] | None = None,
     ) -> Scores:
         """Validate as the loop would now, unseen by it. ``change`` is undone with the pass."""
         steps = self._host.steps
 
-        def batches() -> Iterator[Batch]:
+        def every_batch() -> Iterator[Batch]:
             limits = zip(steps.validation_loaders, steps.validation_batches, strict=True)
             for index, (loader, limit) in enumerate(limits):
                 with closing(read_aside(loader)) as read:
@@ -125,7 +126,8 @@ class ExtraPass:
             self.run_fenced("validation could not start", steps.start_validation)
             by_loader = len(steps.validation_loaders) > 1
             step, with_end = step or steps.validation_step, steps.has_validation_end
-            return self.run_steps(batches(), step, with_end=with_end, by_loader=by_loader)
+            source = every_batch() if batches is None else batches
+            return self.run_steps(source, step, with_end=with_end, by_loader=by_loader)
 
     def run_steps(
         self,

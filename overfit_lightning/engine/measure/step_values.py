@@ -98,6 +98,10 @@ def returned_loss(output: Any) -> Tensor | None:
     return as_scalar(output[names[0]]) if len(names) == 1 else None
 
 
+def are_classes(values: Tensor) -> bool:
+    return not values.is_floating_point() or bool(((values == 0) | (values == 1)).all())
+
+
 def rows_in(batch: Any) -> int:
     """The length of the batch's first tensor, as Lightning takes it, or 1 if it has none."""
     return _first_length(batch) or 1

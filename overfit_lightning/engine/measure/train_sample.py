@@ -143,6 +143,19 @@ def twin_of_validation(host: Host, loader_index: int) -> Any:
     return next(iter(TrainSample(DataLoader(train.dataset, collate_fn=val.collate_fn, **places))))
 
 
+def one_batch_twice(host: Host) -> TrainSample:
+    """The same training rows in two batches, each loaded as training would load it."""
+    steps = host.steps
+    train = _plain_loader(steps.train_loader)
+    keys = _training_keys(steps, train, steps.validation_loaders[0], host.run_length().batches)
+    rows = list(keys[: _batch_size(train) or 1])
+    places: dict[str, Any] = {"batch_sampler": [rows, rows]}
+    if train.batch_sampler is None:
+        in_lists = isinstance(steps.row_sampler(train.sampler), data.BatchSampler)
+        places = {"batch_size": None, "sampler": [rows if in_lists else rows[0]] * 2}
+    return TrainSample(DataLoader(train.dataset, collate_fn=train.collate_fn, **places))
+
+
 def _tensors_in(batch: Any) -> list[Tensor]:
     return [x for x in tree_leaves(batch) if isinstance(x, Tensor) and is_dense(x)]
 

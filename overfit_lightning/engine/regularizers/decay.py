@@ -37,6 +37,10 @@ class Decay(GroupRegularizer):
         self._steps: dict[str, _Step] = {}
 
     @property
+    def has_weights(self) -> bool:
+        return bool(self._groups)
+
+    @property
     def added(self) -> float:
         """The ``weight_decay`` that would have AdamW do the same."""
         return max(map(self._coefficient, self._groups), default=0.0)
@@ -52,11 +56,7 @@ class Decay(GroupRegularizer):
         for name, (_, group, _) in list(self._groups.items()):
             if name in self._put_back:
                 group["weight_decay"] = self._put_back[name]
-            self._weights[name] = [
-                x
-                for x in group["params"]
-                if (id(x) not in self._spared if id(x) in in_model else x.ndim > 1)
-            ]
+            self._weights[name] = [x for x in group["params"] if self._takes(x, in_model)]
             self._is_sparing |= len(self._weights[name]) < len(group["params"])
             if not self._weights[name]:
                 del self._groups[name]
@@ -92,6 +92,8 @@ class Decay(GroupRegularizer):
                 self._steps[name] = _Step(self._share(name), weights, scale)
 
     def after_batch(self, host: Host) -> None:
+        if not self._groups:
+            return
         # After the first step, while any copy is still close to its weight.
         copies = self._copies = self._copies or self._find_copies(host)
         if self.strength and not host.global_step and not host.steps.has_pure_training_step:
@@ -142,9 +144,15 @@ class Decay(GroupRegularizer):
 
     @torch.no_grad()
     def _shrink(self, name: str, tensors: list[Tensor]) -> None:
-        factor: Any = 1 - self._pending.pop(name) + self._skipped.pop(name, 0)
+        share = self._pending.pop(name) - self._skipped.pop(name, 0)
         for tensor in map(shards.local, tensors):
-            tensor.mul_(factor)
+            self._take_off(tensor, share)
+
+    def _takes(self, weight: Tensor, in_model: set[int]) -> bool:
+        return id(weight) not in self._spared if id(weight) in in_model else weight.ndim > 1
+
+    def _take_off(self, weight: Tensor, share: Any) -> None:
+        weight.mul_(1 - share)
 
     def _find_copies(self, host: Host) -> OptimizerCopies:
         optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()

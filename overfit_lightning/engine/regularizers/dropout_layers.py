@@ -15,16 +15,16 @@ class TensorRateDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return input
-        return _dropped(self, input, self.rate_tensor, (1 - self.rate_tensor).clamp(min=1e-12))
+        kept = (1 - self.rate_tensor).clamp(min=1e-12)
+        return dropped(input, self.rate_tensor, kept, self.inplace)
 
 
 class CpuDropout(nn.Dropout):
     """torch's own masks cost a CPU three times as much, and more the nearer the rate is to 0.5."""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_plain = type(input) is Tensor and input.layout == torch.strided and not input.is_nested
-        if self.training and 0 < self.p < 1 and is_plain and input.is_cpu:
-            return _dropped(self, input, self.p, 1 - self.p)
+        if self.training and 0 < self.p < 1 and is_plain(input) and input.is_cpu:
+            return dropped(input, self.p, 1 - self.p, self.inplace)
         return super().forward(input)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -32,6 +32,10 @@ class CpuDropout(nn.Dropout):
         return nn.Dropout, (), self.__getstate__()
 
 
-def _dropped(layer: nn.Dropout, input: Tensor, rate: Any, kept: Any) -> Tensor:
+def is_plain(values: Tensor) -> bool:
+    return type(values) is Tensor and values.layout == torch.strided and not values.is_nested
+
+
+def dropped(input: Tensor, rate: Any, kept: Any, in_place: bool = False) -> Tensor:
     factors = torch.rand_like(input, dtype=torch.float32).ge_(rate).div_(kept).to(input.dtype)
-    return input.mul_(factors) if layer.inplace else input * factors
+    return input.mul_(factors) if in_place else input * factors

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.interrupts import uninterrupted
 from overfit_lightning.engine.patterns import listed
+from overfit_lightning.engine.regularizers.added_dropout import AddedDropout
 from overfit_lightning.engine.regularizers.batch_edit import BatchEdit
 from overfit_lightning.engine.regularizers.decay import Decay
 from overfit_lightning.engine.regularizers.dropout import Dropout
@@ -59,6 +60,11 @@ class RegularizersInForce:
         for regularizer in self._all:
             regularizer.start_epoch(self._host)
 
+    def start_batch(self) -> None:
+        self.refresh()
+        for regularizer in self._all:
+            regularizer.start_batch()
+
     def edited(self, batch: Any) -> Any:
         for edit in self.edits:
             if edit.strength:
@@ -85,9 +91,13 @@ class RegularizersInForce:
         records = {name for x in self._all if isinstance(x, Dropout) for name in x.records}
         if rates := [site.rate for site in self._sites if site.name not in records]:
             levels["dropout"] = mean_in_use(rates)
+        elif added := [
+            x.strength or 0.0 for x in self._all if isinstance(x, AddedDropout) and x.before
+        ]:
+            levels["dropout"] = mean_in_use(added)
         groups = (group for optimizer in host.optimizers for group in optimizer.param_groups)
         decays = [float(group["weight_decay"] or 0) for group in groups if "weight_decay" in group]
-        added = [x.added for x in self._all if isinstance(x, Decay)]
+        added = [x.added for x in self._all if type(x) is Decay]
         if decays or added:
             levels["weight_decay"] = mean_in_use(decays) + mean_in_use(added)
         return levels

@@ -56,6 +56,8 @@ class Regularizer:
 
     def start_epoch(self, host: Host) -> None: ...
 
+    def start_batch(self) -> None: ...
+
     def before_step(self, host: Host, optimizer: Optimizer) -> None:
         """The gradients are ready, and the optimiser is about to step."""
 

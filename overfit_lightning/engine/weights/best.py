@@ -78,10 +78,6 @@ class BestWeights:
         self._folding.follow_modes()
         self.model_holds_best = not self.model_holds_best
 
-    @property
-    def can_reproduce(self) -> bool:
-        return bool(self._best)
-
     def reproduce(self, score: tuple[str, float] | None) -> list[str] | None:
         """As ``Predictions.reproduce``, for the check that was best."""
         return self._best.reproduce(self._folding, score)

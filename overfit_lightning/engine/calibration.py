@@ -1,0 +1,124 @@
+"""Scales a classifier's last layer, so that its confidence matches how often it is right."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from overfit_lightning.curves import names
+from overfit_lightning.curves.history import History
+from overfit_lightning.engine import ranks
+from overfit_lightning.engine.host import Host
+from overfit_lightning.engine.measure.extra_pass import Scores
+from overfit_lightning.engine.measure.step_values import are_classes, rows_in
+from overfit_lightning.engine.measure.validation_sample import ValidationSample
+
+_PROBE, _LOWEST, _HIGHEST = 1.25, 0.5, 1.5
+_WORTH_IT, _ROUNDING = 0.01, 1e-3
+# Validation may have no wrong row by luck. Sharpening is charged for one, of this margin.
+_UNSEEN_MARGIN = 2.0
+
+Lookup = Callable[[Scores, str], float | None]
+
+
+class Calibration(NamedTuple):
+    """The factor on the logits, the share that it took off the loss, and the stopper's score."""
+
+    factor: float = 1.0
+    gain: float = 0.0
+    score: float = math.nan
+
+    @property
+    def is_kept(self) -> bool:
+        return self.factor != 1
+
+
+class Calibrator:
+    """Call it on every rank. It raises ``NotIsolatedError`` where no pass can be made."""
+
+    def __init__(
+        self, host: Host, sample: ValidationSample, head: nn.Module, value: Lookup
+    ) -> None:
+        self._host, self._sample, self._head, self._value = host, sample, head, value
+        self._rows, self._has_labels = 0, False
+
+    def calibrate(self, loss: str, stopper: History) -> Calibration | None:
+        """Scale the head if that lowers ``loss`` and harms no score. ``None`` without classes."""
+        if (factor := self._best_factor(loss)) is None:
+            return Calibration() if self._has_labels else None
+        validate = partial(self._sample.extra.score_validation, seed=0)
+        before = validate()
+        with self._scaled(factor):
+            after = validate()
+        old, new = (self._value(x, loss) for x in (before, after))
+        was, score = (self._value(x, stopper.name) for x in (before, after))
+        if old is None or new is None or was is None or score is None:
+            return None
+        repeats = math.isclose(was, stopper.best_value or 0, rel_tol=_ROUNDING)
+        pays = 0 < new + self._charge(factor, old) < (1 - _WORTH_IT) * old
+        if not (repeats and pays) or stopper.sign * (score - was) > 0 or self._harms(before, after):
+            return Calibration()
+        self._scale(factor)
+        return Calibration(factor, 1 - new / old, score)
+
+    def _best_factor(self, loss: str) -> float | None:
+        """The low point of a parabola through three factors, if it promises enough."""
+        middle = self._value(self._sample.scores(self._look_at), loss)
+        seen = ranks.gather(self._host, (self._rows, self._has_labels))
+        self._rows = sum(rows for rows, _ in seen)
+        self._has_labels = all(has_labels for _, has_labels in seen)
+        if middle is None or not middle > 0 or not self._has_labels:
+            return None
+
+        def loss_at(factor: float) -> float:
+            with self._scaled(factor):
+                value = self._value(self._sample.scores(), loss)
+            return math.nan if value is None else value + self._charge(factor, middle)
+
+        low, high = loss_at(1 / _PROBE), loss_at(_PROBE)
+        slope, bend = (high - low) / 2, max(high + low - 2 * middle, 1e-6 * middle)
+        if not slope**2 / (2 * bend) > _WORTH_IT / 2 * middle:
+            return None
+        least, most = math.log(_LOWEST, _PROBE), math.log(_HIGHEST, _PROBE)
+        return round(_PROBE ** min(max(-slope / bend, least), most), 3)
+
+    def _look_at(self, batch: Any) -> Any:
+        self._rows += rows_in(batch)
+        tensors = (
+            x for x in tree_leaves(batch) if isinstance(x, Tensor) and x.layout == torch.strided
+        )
+        self._has_labels |= any(map(are_classes, tensors))
+        return batch
+
+    def _charge(self, factor: float, loss: float) -> float:
+        return max(factor - 1, 0) * min(_UNSEEN_MARGIN / max(self._rows, 1), loss / 2)
+
+    def _harms(self, before: Scores, after: Scores) -> bool:
+        """A score at a threshold of the user's own can change."""
+        modes = self._host.modes()
+        for name, old in before.logged.items():
+            mode, new = modes.get(name) or names.infer_mode(name), after.logged.get(name, old)
+            if mode and (new - old if mode == "min" else old - new) > _ROUNDING * abs(old):
+                return True
+        return False
+
+    @contextmanager
+    def _scaled(self, factor: float) -> Iterator[None]:
+        originals = [(x, x.detach().clone()) for x in self._head.parameters()]
+        try:
+            self._scale(factor)
+            yield
+        finally:
+            with torch.no_grad():
+                for parameter, original in originals:
+                    parameter.copy_(original)
+
+    @torch.no_grad()
+    def _scale(self, factor: float) -> None:
+        for parameter in self._head.parameters():
+            parameter.mul_(factor)

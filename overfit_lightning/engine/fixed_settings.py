@@ -1,0 +1,51 @@
+"""The part that applies the policy's remedies at set strengths, with no need of validation."""
+
+from typing import Any
+
+from overfit_lightning.curves.strengths import Strengths
+from overfit_lightning.engine.layers import layers_by_name
+from overfit_lightning.engine.part import Part
+from overfit_lightning.engine.patterns import listed
+from overfit_lightning.engine.regularizers.input_edits import InputEdit
+from overfit_lightning.engine.regularizers.toolkit import Places, Toolkit
+
+
+class FixedSettings(Part):
+    def __init__(self, tools: Toolkit, strengths: Strengths, places: Places) -> None:
+        self._tools, self._strengths, self._places = tools, strengths, places
+        self.regularizers = tools.regularizers
+
+    def check_host(self) -> None:
+        tools, places = self._tools, self._places
+        if tools.decay or tools.sparsity or tools.embedding_decay:
+            self.refuse_hidden_weights("Leave out its three kinds of decay.")
+        layers = layers_by_name(self.host.model)
+        named = filter(None, (*places.dropout_before, places.first_layer))
+        if missing := [name for name in named if name not in layers]:
+            raise ValueError(
+                f"{self.label}: the model has no layer {listed(missing)}. "
+                f"It has {listed(filter(None, layers), most=12)}."
+            )
+
+    def start(self) -> None:
+        self._tools.place(self.host, self._places)
+        acting = self._tools.apply(self.host, self._strengths)
+        if idle := self._strengths.changed().keys() - acting.changed().keys():
+            raise ValueError(f"{self.label}: {listed(sorted(idle))} has nothing to act on here.")
+
+    def introduce(self) -> None:
+        for edit in self.regularizers:
+            if isinstance(edit, InputEdit) and not edit.has_found_inputs:
+                raise ValueError(
+                    f"{self.label}: {edit.name} found no inputs to suit it at key={edit.key!r} of "
+                    "the training batch. Noise needs floating-point rows, and moves the `grid`."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        dropout = self._tools.dropout
+        return {"own": dict(dropout.own if dropout else {}), **self._tools.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._tools.dropout:
+            self._tools.dropout.own = dict(state["own"])
+        self._tools.load_state_dict(state)

@@ -1,0 +1,200 @@
+"""Asks each question about the model and the data once, when the policy first needs the answer."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from overfit_lightning.curves.strengths import Strengths
+from overfit_lightning.engine import ranks
+from overfit_lightning.engine.host import Host
+from overfit_lightning.engine.isolation.fence import NotIsolatedError
+from overfit_lightning.engine.measure.extra_pass import Scores
+from overfit_lightning.engine.measure.step_values import are_classes
+from overfit_lightning.engine.measure.validation_sample import ValidationSample
+from overfit_lightning.engine.regularizers.batch_edit import items_of, with_items
+from overfit_lightning.engine.regularizers.grid import Grid
+from overfit_lightning.engine.regularizers.toolkit import Places, Toolkit
+from overfit_lightning.engine.survey import neighbours
+from overfit_lightning.engine.survey.anatomy import anatomy_of
+from overfit_lightning.engine.survey.batches import Rows, rows_of, training_batches
+from overfit_lightning.engine.survey.layout import grid_of
+
+EDITS = ("noise", "shifts", "flips")
+_COPIES = 6
+# A move that adds less than this share to the validation loss is one that the model ignores.
+_IGNORED = 0.1
+_CHANGES_TARGETS = "validation showed that they can change the target"
+_UNPROVEN = "validation could not show that they keep the target"
+
+
+@dataclass
+class Findings:
+    """The same on every rank.
+
+    Attributes:
+        places: ``None`` until the model and the batches have been looked at.
+        head: The layer that gives the logits of a classifier.
+        is_augmented: The user's own code augments. ``None`` until an edit is first wanted.
+        safe: The edits that may be used.
+        dropped: The reason for each edit that was considered and may not.
+    """
+
+    places: Places | None = None
+    head: str | None = None
+    is_augmented: bool | None = None
+    safe: list[str] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, state: dict[str, Any]) -> "Findings":
+        return replace(cls(**state), places=state["places"] and Places(**state["places"]))
+
+    def allowed(self, strengths: Strengths) -> Strengths:
+        return replace(strengths, **{name: 0.0 for name in EDITS if name not in self.safe})
+
+
+class Survey:
+    """Call it on every rank, while the model holds the weights that were validated.
+
+    Args:
+        loss_of: The watched loss among the scores of a pass, if it is there.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        sample: ValidationSample,
+        tools: Toolkit,
+        findings: Findings,
+        loss_of: Callable[[Scores], float | None],
+    ) -> None:
+        self._host, self._sample, self._tools = host, sample, tools
+        self._found, self._loss_of = findings, loss_of
+
+    def find_places(self, *, may_add_dropout: bool) -> Places:
+        found, host = self._found, self._host
+        try:
+            anatomy, rows = anatomy_of(host, self._sample), self._rows
+        except NotIsolatedError:
+            found.places = Places()
+            return found.places
+        grid = grid_of(rows.inputs) if rows else None
+        hidden = anatomy.hidden if may_add_dropout else ()
+        places = Places(hidden, anatomy.first, rows.key if rows else 0, grid and tuple(grid))
+        found.places, found.head = ranks.of_first_rank(host, (places, anatomy.head))
+        return found.places
+
+    def vet(self, name: str, has_other_edits: bool) -> bool:
+        """Whether an edit may be used."""
+        found = self._found
+        if name in found.safe or name in found.dropped or not self._tools.can_act(name):
+            return name in found.safe
+        try:
+            if found.is_augmented is None:
+                found.is_augmented = has_other_edits
+                if problem := self._problem_with_batches():
+                    raise NotIsolatedError(problem)
+            problem = self._problem_with_noise() if name == "noise" else self._problem_with(name)
+        except NotIsolatedError as error:
+            undecided = (x for x in EDITS if self._tools.can_act(x) and x not in found.safe)
+            found.dropped = dict.fromkeys(undecided, str(error)) | found.dropped
+            return False
+        if problem:
+            found.dropped[name] = problem
+        else:
+            found.safe.append(name)
+        return not problem
+
+    def rise_under(self, name: str, strength: float) -> float | None:
+        """What an edit adds to the validation loss."""
+        try:
+            edit = partial(getattr(self._tools, name).edited, p=strength)
+            plain, edited = self._plain, self._loss_of(self._sample.scores(edit))
+        except NotIsolatedError:
+            return None
+        is_known = plain is not None and edited is not None and math.isfinite(edited - plain)
+        return edited - plain if is_known else None  # type: ignore[operator]
+
+    @cached_property
+    def _rows(self) -> Rows | None:
+        rows = rows_of(self._sample)
+        return rows if all(ranks.gather(self._host, rows is not None)) else None
+
+    @cached_property
+    def _plain(self) -> float | None:
+        return self._loss_of(self._sample.scores())
+
+    @property
+    def _grid(self) -> Grid | None:
+        places = self._found.places
+        return Grid(*places.grid) if places and places.grid else None
+
+    def _problem_with_batches(self) -> str | None:
+        host, sample = self._host, self._sample
+        if not host.steps.has_pure_training_step:
+            return "training_step does more than compute a loss"
+        if (rows := self._rows) is None:
+            return "the batches are not plain inputs and targets of one shape"
+        form, is_random = training_batches(host, sample.extra)
+        self._found.is_augmented = self._found.is_augmented or any(ranks.gather(host, is_random))
+        if not all(ranks.gather(host, form == rows.form)):
+            return "training batches differ in form from validation's"
+
+        def without_targets(batch: Any) -> Any:
+            items = items_of(batch)
+            # From all over the sample, since a sorted batch may have a single label.
+            places = torch.linspace(0, len(rows.inputs) - 1, len(items[rows.key])).long().flip(0)
+            return with_items(batch, {k: x[places].to(items[k]) for k, x in rows.others.items()})
+
+        if sample.scores(batches=1) == sample.scores(without_targets, batches=1):
+            return "the inputs are their own targets"
+        return None
+
+    def _problem_with_noise(self) -> str | None:
+        rows, noise = self._rows, self._tools.noise
+        assert noise is not None
+        has_room = rows is not None and rows.inputs.is_floating_point() and noise.judge(rows.inputs)
+        has_room, noise.spared = ranks.of_first_rank(self._host, (has_room, noise.spared))
+        return None if has_room else "the inputs look like codes"
+
+    def _problem_with(self, move: str) -> str | None:
+        rows, grid = self._rows, self._grid
+        if (
+            rows is None
+            or grid is None
+            or not all(ranks.gather(self._host, grid.holds(rows.inputs)))
+        ):
+            return _UNPROVEN
+        others = list(rows.others.values())
+        sides = {grid.height, grid.width, grid.height * grid.width} - {1}
+        # Ten labels beside an image ten pixels wide are no map, but a signal's mask is one.
+        is_map = (x.ndim > 2 or (x.ndim == 2 and max(sides) == x.shape[1] > 16) for x in others)
+        if any(is_map) or (len(others) > 1 and not grid.is_image):
+            return "the batch holds positions, masks or lengths"
+
+        if move == "flips":
+            maps = [grid.unmoved(is_mirrored=True)]
+        else:
+            every, count = grid.maps(only_shifts=True), len(rows.inputs)
+            maps = list(
+                every[torch.arange(_COPIES * count) % len(every)].view(count, _COPIES, -1).unbind(1)
+            )
+        found = neighbours.outcomes(rows.inputs, others, grid, maps)
+        found = ranks.of_first_rank(self._host, found)
+        if any(x.hurts and not x.is_harmless for x in found):
+            return _CHANGES_TARGETS
+        # A shift is natural to an image. For a signal it has to be shown to help.
+        is_natural = grid.is_image and move == "shifts"
+        if any(x.is_harmless if is_natural else x.helps and move == "shifts" for x in found):
+            return None
+        has_classes = all(x[0].numel() == 1 and are_classes(x) for x in others)
+        is_table = rows.inputs.ndim == 2 and not grid.is_image
+        if ranks.of_first_rank(self._host, has_classes) and not is_table:
+            rise = self.rise_under(move, 1.0)
+            if rise is not None and rise < _IGNORED * abs(self._plain or 0):
+                return None
+        return _UNPROVEN
