@@ -7,7 +7,7 @@ from typing import NamedTuple
 from overfit_lightning.curves.arguments import require_choice, require_metric_name, require_number
 from overfit_lightning.curves.easing import EASED, Easing
 from overfit_lightning.curves.names import Mode
-from overfit_lightning.curves.strengths import Strengths
+from overfit_lightning.curves.strengths import MAX_COEFFICIENT, MAX_SPARSITY_COEFFICIENT, Strengths
 
 # Gaps, changes and noise are shares of the validation loss. Time is in periods, usually epochs.
 _HARMLESS_GAP, _GAP_PER_LEVEL, _UNDERFIT_GAP, _MAX_OFFSET = 0.03, 0.1, 0.04, 0.1
@@ -27,10 +27,12 @@ _LEAST_NOISE, _MAX_NOISE = 0.1, 0.6
 # or so many periods have passed. Weaker settings than these would be lost in its noise.
 _RISE_AGE, _RISE_PERIODS, _PROBE_DROPOUT, _PROBE_NOISE = 1.5, 10, 0.17, 0.25
 _GENTLE_DECAY, _GENTLE_DROPOUT = 0.25, 0.3
-_NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 8, 3
+_NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 12, 3
 # Over this last share of a planned run, all that was added fades out.
-_FADE = 0.3
-_OWN=0
+_FADE = 0.2
+# Moves slow learning down. They get their full share if the time left is this many times the
+# time in which the gap opened, and are dropped once their trust is this low.
+_TIME_FOR_MOVES, _LEAST_TRUST, _LEAST_MOVES = 12, 0.3, 0.05
 
 
 @dataclass
@@ -100,7 +102,8 @@ class Controller:
         trust: The share of every remedy that harm and trials of less have left.
         share: That, in view of any trial under way and of the run's end.
         opened: The level that the widest gap so far calls for.
-        opened_in_full: Likewise, for a gap that is positive and not only wider than at first.
+        opened_for_moves: The share of shifts and flips that it calls for.
+        trust_in_moves, share_of_moves: As ``trust`` and ``share``, for those.
         excess: The gap beyond the first check's, in the units of the loss.
         input_rise: What input noise of variance 1 would add to the validation loss.
     """
@@ -113,9 +116,10 @@ class Controller:
     pressure: float = 0.0
     trust: float = 1.0
     share: float = 1.0
-    fade: float = 1.0
+    trust_in_moves: float = 1.0
+    share_of_moves: float = 0.0
     opened: float = 0.0
-    opened_in_full: float = 0.0
+    opened_for_moves: float = 0.0
     offset: float = 0.0
     excess: float = 0.0
     first_val: float | None = None
@@ -141,6 +145,10 @@ class Controller:
         is_recent = self.time - self.moved_at < _PERIODS_TO_ACT
         return self.time < _FIRST_PERIODS or is_recent or self.easing.is_on
 
+    @property
+    def has_dropped_moves(self) -> bool:
+        return self.trust_in_moves < _LEAST_TRUST
+
     def dropout_to_measure(self, policy: Adaptive, rate: float, periods: float) -> float | None:
         """The rate at which the next feedback, so many periods on, should have ``noisy``."""
         if self.first_val is None:  # the first decision adds nothing
@@ -165,18 +173,28 @@ class Controller:
         self.input_rise = rise if self.input_rise is None else (rise + self.input_rise) / 2
         self.input_rise_time = self.time
 
-    def strengths(self, policy: Adaptive, *, is_grid: bool, is_augmented: bool) -> Strengths:
-        """``is_grid`` says that the inputs are images or signals."""
-        decay = self.share * policy.strength
-        shrink = 0.0 if self.gentle else decay * self.level
+    def strengths(
+        self, policy: Adaptive, pace: float, *, is_grid: bool, is_augmented: bool
+    ) -> Strengths:
+        """``pace`` is the peak learning rate times the steps in an epoch.
+
+        ``is_grid`` says that the inputs are images or signals.
+        """
+
+        def share(per_epoch: float, level: float, coefficient: float = MAX_COEFFICIENT) -> float:
+            most = min(per_epoch * policy.strength, coefficient * pace)
+            return min(most * level * self.share, 1.0)
+
+        layers = 0.0 if self.gentle else self.level
+        sparsity = _SPARSITY_ON_A_GRID if is_grid else _SPARSITY
         edits = _BESIDE_AUGMENTATION if is_augmented else 1.0
-        moves = edits * (self.share if not _OWN else self.fade) * self.opened_in_full
+        moves = edits * self.share_of_moves
         return Strengths(
             dropout=self.dropout,
             own_dropout=self.own_dropout,
-            decay=min(_DECAY * decay * self.pressure * (_GENTLE_DECAY if self.gentle else 1), 1),
-            sparsity=min(shrink * (_SPARSITY_ON_A_GRID if is_grid else _SPARSITY), 1),
-            embedding_decay=min(shrink * _EMBEDDING_DECAY, 1),
+            decay=share(_DECAY * (_GENTLE_DECAY if self.gentle else 1), self.pressure),
+            sparsity=share(sparsity, layers * (1 + self.pressure), MAX_SPARSITY_COEFFICIENT),
+            embedding_decay=share(_EMBEDDING_DECAY, layers),
             noise=self._noise_for(self.input_rise and self.input_rise / edits),
             shifts=_SHIFTS * moves,
             flips=_FLIPS * moves,
@@ -210,7 +228,10 @@ class Controller:
             push, periods, harmed=val_change > 0 and self._is_harmed(size, running_falls)
         )
         self.opened = max(self.opened, _level_for(excess))
-        self.opened_in_full = max(self.opened_in_full, _level_for(min(excess, gap)))
+        time_left = min(feedback.left / max(1 - feedback.left, 1e-9) / _TIME_FOR_MOVES, 1.0)
+        for_moves = _level_for(min(excess, gap)) * time_left
+        if for_moves >= _LEAST_MOVES:
+            self.opened_for_moves = max(self.opened_for_moves, for_moves)
         self.level, self.excess = max(self.opened, self.pressure), excess * size
         self._note_move()
         self._try_less(feedback)
@@ -254,6 +275,7 @@ class Controller:
     def _integrate(self, push: float, periods: float, harmed: bool) -> None:
         if harmed:
             self.trust = max(self.trust * _BACK_OFF**periods, 0.01)
+            self.trust_in_moves *= _BACK_OFF ** (periods * bool(self.share_of_moves))
             self.pressure *= _RELIEF**periods
             return
         self.trust = min(self.trust * _RECOVERY**periods, 1.0)
@@ -263,11 +285,14 @@ class Controller:
             self.pressure = 0.0
 
     def _try_less(self, feedback: Feedback) -> None:
-        self.fade = fade = _clip(feedback.left / _FADE, 0, 1)
-        may_start = self.level > 0 and fade == 1
-        if self.easing.update(self.time, feedback.val, self.moved_at, may_start):
+        fade, easing = _clip(feedback.left / _FADE, 0, 1), self.easing
+        if easing.update(self.time, feedback.val, self.moved_at, self.level > 0 and fade == 1):
             self.trust *= EASED
-        self.share = self.trust * fade * (EASED if self.easing.is_on else 1)
+            self.trust_in_moves *= EASED if easing.follows_stall and self.share_of_moves else 1
+        self.share = self.trust * fade * (EASED if easing.is_on else 1)
+        # A pause in augmentation always helps for a while, so only a stall puts it on trial.
+        moves = self.opened_for_moves * self.trust_in_moves * (not self.has_dropped_moves)
+        self.share_of_moves = moves * fade * (EASED if easing.is_on and easing.follows_stall else 1)
 
     def _dropout_rise(self, feedback: Feedback, size: float) -> float | None:
         """What dropout at odds of 1 would add to the loss."""

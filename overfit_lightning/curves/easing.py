@@ -15,11 +15,13 @@ class Easing:
     Attributes:
         recent: The time and the validation loss of the latest decisions.
         expected: While a trial runs, the loss at its start and that loss's fall in a period.
+        follows_stall: Validation had stalled before the latest trial.
         tried, kept: How many trials have ended, and how many of them found less to be better.
     """
 
     recent: list[list[float]] = field(default_factory=list)
     expected: list[float] | None = None
+    follows_stall: bool = False
     changed_at: float = 0.0
     lowest: float = float("inf")
     lowest_at: float = 0.0
@@ -45,6 +47,7 @@ class Easing:
             then, earlier = self.recent[0]
             if may_start and then < time and is_due:
                 self.expected, self.changed_at = [val, max(earlier - val, 0) / (time - then)], time
+                self.follows_stall = has_stalled
             return False
         if waited < _LENGTH:
             return False

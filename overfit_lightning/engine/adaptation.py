@@ -295,6 +295,8 @@ class Adaptation(MeasuringPart):
                 tools.place(host, survey.find_places(may_add_dropout=may_add))
             for move in ("shifts", "flips") if self._wanted(controller).shifts else ():
                 survey.vet(move, self.has_other_edits)
+            if controller.has_dropped_moves:
+                found.drop(("shifts", "flips"), "the run did better with less of them")
             noise = controller.noise_to_measure()
             if noise and survey.vet("noise", self.has_other_edits):
                 controller.note_noise(noise, survey.rise_under("noise", noise))
@@ -302,8 +304,10 @@ class Adaptation(MeasuringPart):
     def _wanted(self, controller: Controller) -> Strengths:
         places = self._found.places or Places()
         is_grid = places.grid is not None and (places.grid[1] > 1 or "shifts" in self._found.safe)
+        decay = self._tools.decay
+        pace = self.host.run_length().steps_per_pass * (decay.peak_rate if decay else 1.0)
         return controller.strengths(
-            self._policy, is_grid=is_grid, is_augmented=bool(self._found.is_augmented)
+            self._policy, pace, is_grid=is_grid, is_augmented=bool(self._found.is_augmented)
         )
 
     def _apply(self, controller: Controller) -> None:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from overfit_lightning.engine.weights.samples import is_dense
 
 MAX_OBJECTS = 1_000_000
 MAX_BULK_OBJECTS, MAX_BULK_BYTES = 200_000, 2**30
-_BULK_LENGTH = 1000
+_BULK_LENGTH, _BULK_ENTRIES = 1000, 5000
 # Arrays among a script's variables, or in a dataset, are mostly the data.
 _BULK_BYTES, _BULK_BYTES_OF_DATA = 2**22, 2**14
 # Hooks are code, and a loader's worker pool runs on its own threads.
@@ -174,7 +175,7 @@ class Snapshot:
     def _is_bulk(self, item: Any, among_data: bool) -> bool:
         cls: Any = type(item)
         if issubclass(cls, (dict, list, tuple, set, deque)):
-            return len(item) > _BULK_LENGTH
+            return len(item) > _BULK_LENGTH or (among_data and _holds_many(item))
         if kind_of(cls) is Kind.BULK:
             return not self._is_data
         if issubclass(cls, nn.Module):
@@ -323,6 +324,16 @@ class Snapshot:
         if fits := self._bulk_bytes + _bytes_in(values) <= MAX_BULK_BYTES:
             self._bulk_bytes += _bytes_in(values)
         return fits
+
+
+def _holds_many(container: Any) -> bool:
+    """A script's results are often many small records, in containers of which none is long."""
+    todo, entries = [container], 0
+    while todo and entries <= _BULK_ENTRIES:
+        if type(item := todo.pop()) in (dict, list, tuple):
+            entries += len(item)
+            todo += islice(item.values() if type(item) is dict else item, _BULK_ENTRIES)
+    return entries > _BULK_ENTRIES
 
 
 def _bytes_in(values: Any) -> int:

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from overfit_lightning.curves.strengths import MAX_COEFFICIENT
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.regularizers.optimizer_contents import OptimizerCopies
 from overfit_lightning.engine.regularizers.parameter_groups import GroupChoice, GroupRegularizer
 from overfit_lightning.engine.weights import shards
 
-# A ceiling on the share per unit of learning rate, which keeps a low rate from being swamped.
-_MAX_COEFFICIENT = 3.0
 # Smaller shares are saved up: that costs less, and in half precision they would round away.
 _LEAST_SHARE, _LEAST_ROUNDINGS = 0.004, 4
 
@@ -23,6 +22,8 @@ class Decay(GroupRegularizer):
 
     Biases and norms are spared, and the optimiser's own decay goes on as it was built.
     """
+
+    _max_coefficient = MAX_COEFFICIENT
 
     def __init__(self, choice: GroupChoice) -> None:
         super().__init__(choice)
@@ -39,6 +40,11 @@ class Decay(GroupRegularizer):
     @property
     def has_weights(self) -> bool:
         return bool(self._groups)
+
+    @property
+    def peak_rate(self) -> float:
+        """The highest learning rate so far, or 1 where the optimiser chooses its own."""
+        return max(self._peaks.values(), default=0.0) or 1.0
 
     @property
     def added(self) -> float:
@@ -132,7 +138,7 @@ class Decay(GroupRegularizer):
 
     def _coefficient(self, name: str) -> float:
         peak = self._peaks.get(name) or 1.0
-        return min((self.strength or 0.0) / peak, _MAX_COEFFICIENT)
+        return min((self.strength or 0.0) / peak, self._max_coefficient)
 
     def _share(self, name: str) -> float:
         rate, peak = self._groups[name].group.get("lr"), self._peaks[name]

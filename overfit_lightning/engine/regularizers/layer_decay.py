@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from overfit_lightning.curves.strengths import MAX_SPARSITY_COEFFICIENT
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import layers_by_name
 from overfit_lightning.engine.regularizers.decay import Decay
@@ -45,7 +46,7 @@ class EmbeddingDecay(LayerDecay):
 class Sparsity(LayerDecay):
     """Moves each weight of one layer a fixed step towards zero, as the lasso does."""
 
-    name = "sparsity"
+    name, _max_coefficient = "sparsity", MAX_SPARSITY_COEFFICIENT
 
     def __init__(self) -> None:
         super().__init__()

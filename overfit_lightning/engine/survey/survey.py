@@ -53,6 +53,10 @@ class Findings:
     def from_dict(cls, state: dict[str, Any]) -> "Findings":
         return replace(cls(**state), places=state["places"] and Places(**state["places"]))
 
+    def drop(self, names: tuple[str, ...], reason: str) -> None:
+        self.dropped |= {name: reason for name in names if name in self.safe}
+        self.safe = [name for name in self.safe if name not in names]
+
     def allowed(self, strengths: Strengths) -> Strengths:
         return replace(strengths, **{name: 0.0 for name in EDITS if name not in self.safe})
 
