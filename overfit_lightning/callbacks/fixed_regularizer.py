@@ -1,6 +1,8 @@
 """The callback that repeats what AutoRegularizer settled on, in a fit without validation."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 from overfit_lightning.curves.arguments import require_count
 from overfit_lightning.curves.strengths import Strengths
@@ -69,10 +71,15 @@ class FixedRegularizer(PartCallback[FixedSettings]):
         self.selection = Selection.of(include, exclude)
         super().__init__(verbose=False)
 
+    def _identity(self) -> dict[str, Any]:
+        return asdict(self.selection)
+
     def _new_part(self) -> FixedSettings:
         used = set(self.strengths.changed())
         if "own_dropout" in used:
             used.add("dropout")
+        if used & {"sparsity", "embedding_decay"}:
+            used.add("decay")
         if self.places.dropout_before and "dropout" in used:
             used = used - {"dropout"} | {"added_dropout"}
         return FixedSettings(Toolkit.of(used, self.selection), self.strengths, self.places)

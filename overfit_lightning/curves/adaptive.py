@@ -83,7 +83,7 @@ class Feedback(NamedTuple):
     noisy: float | None
     running: float
     rate: float
-    noisy_rate: float
+    noisy_rate: float = 0.0
     is_confirmed: bool = True
     left: float = 1.0
 
@@ -285,8 +285,10 @@ class Controller:
             self.pressure = 0.0
 
     def _try_less(self, feedback: Feedback) -> None:
-        fade, easing = _clip(feedback.left / _FADE, 0, 1), self.easing
-        if easing.update(self.time, feedback.val, self.moved_at, self.level > 0 and fade == 1):
+        easing, may_start = self.easing, self.level > 0 and feedback.left >= _FADE
+        # The last decision trains nothing, unless the run is taken further after all.
+        fade = min(feedback.left / _FADE, 1) if feedback.left > 0 else 1
+        if easing.update(self.time, feedback.val, self.moved_at, may_start):
             self.trust *= EASED
             self.trust_in_moves *= EASED if easing.follows_stall and self.share_of_moves else 1
         self.share = self.trust * fade * (EASED if easing.is_on else 1)

@@ -19,7 +19,7 @@ from overfit_lightning.engine.measure.step_values import are_classes, rows_in
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
 
 _PROBE, _LOWEST, _HIGHEST = 1.25, 0.5, 1.5
-_WORTH_IT, _ROUNDING = 0.01, 1e-3
+_WORTH_IT, _ROUNDING = 0.015, 1e-3
 # Validation may have no wrong row by luck. Sharpening is charged for one, of this margin.
 _UNSEEN_MARGIN = 2.0
 

@@ -17,7 +17,7 @@ class FixedSettings(Part):
 
     def check_host(self) -> None:
         tools, places = self._tools, self._places
-        if tools.decay or tools.sparsity or tools.embedding_decay:
+        if tools.decay:
             self.refuse_hidden_weights("Leave out its three kinds of decay.")
         layers = layers_by_name(self.host.model)
         named = filter(None, (*places.dropout_before, places.first_layer))

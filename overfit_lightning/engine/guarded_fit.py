@@ -219,8 +219,11 @@ class GuardedFit:
     def calibrate(self) -> None:
         """The model holds its best weights, on the device that it trained on."""
         stopping = self.restoring
-        is_barred = self.host.interrupted or any(x.needs_validated_weights for x in self.parts)
-        if stopping is None or stopping.is_calibrated or is_barred:
+        # A threshold or a file that came of the best check would no longer match the model.
+        is_barred = self.host.ranks_checkpoints() or any(
+            x.needs_validated_weights for x in self.parts
+        )
+        if stopping is None or stopping.is_calibrated or is_barred or self.host.interrupted:
             return
         for adaptation in self._adaptations:
             if calibration := adaptation.calibrate(stopping.history):

@@ -161,6 +161,9 @@ class Host(Protocol):
     def may_swap_after_scoring(self) -> bool:
         """Whether other code could change the weights between validation and its result."""
 
+    def ranks_checkpoints(self) -> bool:
+        """Whether the loop keeps a best checkpoint of its own choosing."""
+
     def advice_on_logging(self) -> str:
         """Words to add to the error for a metric that is missing."""
 

@@ -111,6 +111,9 @@ class TrainerHost:
             overrides(x, "on_save_checkpoint") for x in (self.model, *self._other_callbacks())
         )
 
+    def ranks_checkpoints(self) -> bool:
+        return any(getattr(x, "monitor", None) for x in self._trainer.checkpoint_callbacks)
+
     def advice_on_logging(self) -> str:
         note = " Trainer(barebones=True) turns self.log off, so the step must return its loss."
         return note * self._trainer.barebones

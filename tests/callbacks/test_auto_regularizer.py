@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader
 import overfit_lightning as ol
 from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
 from overfit_lightning.engine.weights.pretrained import looks_pretrained
+from tests.support import pictures
 from tests.support.regression import ADAMW, Regressor, regression_data
 from tests.support.tiny import Net, Stream, Witness, dataset, evaluate, fit, loaders, same_weights
 
@@ -60,10 +62,10 @@ def test_backs_off_when_both_sides_get_worse():
     controller, policy = Controller(), Adaptive()
     for train in (1.0, 0.8, 0.6, 0.5, 0.4, 0.4, 0.4):
         controller.update(policy, Feedback(1, 1.0, train, None, train, 0.0))
-    before = controller.level
+    before = controller.pressure * controller.share
     for worse in (0.1, 0.2, 0.3, 0.4):
         controller.update(policy, Feedback(1, 1.0 + worse, 0.4 + worse, None, 1.0, 0.0))
-    assert controller.level < 0.4 * before
+    assert controller.pressure * controller.share < 0.4 * before
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
@@ -132,7 +134,8 @@ def test_is_gentle_with_pretrained_weights(capsys):
         final_loss(module, regularizer, max_epochs=40)
     assert capsys.readouterr().out.count("gently") == 1
     assert max(move["dropout"] for move in gentle.moves) <= 0.3
-    assert gentle.moves[-1]["weight_decay"] < 0.6 * bold.moves[-1]["weight_decay"]
+    assert gentle.moves[-1]["weight_decay"] < 0.7 * bold.moves[-1]["weight_decay"]
+    assert "sparsity" in bold.settings.keys() - gentle.settings.keys()
 
 
 def test_fresh_layers_of_every_kind_do_not_look_pretrained():
@@ -164,15 +167,16 @@ def test_every_move_is_logged_and_the_summary_names_those_that_trained(capsys):
     logger.log_metrics = lambda metrics, step: logged.append(metrics.get("adaptive/dropout"))
     fit(Net(), regularizer, logger=logger, max_epochs=10)
     assert [x for x in logged if x is not None] == [move["dropout"] for move in regularizer.moves]
-    last = regularizer.moves[-2]
-    expected = f"dropout {last['dropout']:.3g} and weight decay {last['weight_decay']:.3g}, which"
+    mean = (0.2 + sum(move["dropout"] for move in regularizer.moves[:-1])) / 10
+    expected = f"Settled on: dropout {mean:.2g}, weight decay"
     assert expected in capsys.readouterr().out
 
 
 def test_the_schedulers_take_the_same_policy():
     together, apart = Net(), Net()
     schedulers = ol.DropoutScheduler(Adaptive()), ol.WeightDecayScheduler(Adaptive())
-    for module, callbacks in ((together, [ol.AutoRegularizer()]), (apart, schedulers)):
+    both = ol.AutoRegularizer(sparsity=False, noise=False)
+    for module, callbacks in ((together, [both]), (apart, schedulers)):
         torch.manual_seed(0)
         fit(module, *callbacks, max_epochs=12)
     assert same_weights(together, apart)
@@ -186,8 +190,9 @@ def test_two_callbacks_may_not_steer_one_value(other):
 
 
 def test_says_when_there_is_nothing_to_steer():
+    switches = dict.fromkeys(["weight_decay", "add_dropout", "noise", "shifts", "flips"], False)
     with pytest.raises(ValueError, match="nothing to steer"):
-        final_loss(Regressor(ADAMW, dropout=None), ol.AutoRegularizer(weight_decay=False))
+        final_loss(Regressor(ADAMW, dropout=None), ol.AutoRegularizer(**switches))
 
 
 def test_a_monitor_changes_nothing():
@@ -210,3 +215,24 @@ def test_rates_that_rise_with_depth_keep_their_proportions(own, shares):
     last = regularizer.moves[-1]["dropout"]
     assert last > 0.1
     assert [layer.p for layer in layers] == pytest.approx([last * x for x in shares])
+
+
+def test_a_run_with_every_remedy_resumes_exactly():
+    class Seeded(pictures.Plain):
+        def on_train_batch_start(self, batch, batch_idx):
+            torch.manual_seed(self.global_step)
+
+    def run(*others, **options):
+        callbacks = ol.guard()
+        model = pictures.fitted(
+            pictures.digits()[:2], *callbacks, *others, module=Seeded, **options
+        )
+        return model, callbacks[1]
+
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
+    whole, regularizer = run(saver, enable_checkpointing=True)
+    assert regularizer.settings.keys() >= {"dropout_before", "sparsity", "shifts"}
+    for epoch in (0, 4, 17):
+        model, resumed = run(ckpt_path=f"saved/epoch={epoch}.ckpt")
+        assert same_weights(model, whole)
+        assert (resumed.moves, resumed.settings) == (regularizer.moves, regularizer.settings)

@@ -59,6 +59,10 @@ def check_regularizer(regularizer, witness, module, key, tolerance):
     assert regularizer.moves[-1]["weight_decay"] > 0.01
 
 
+def check_fixed(regularizer, witness, module, key, tolerance):
+    assert set(witness.dropouts) == {0.4}
+
+
 def check_averager(averager, witness, module, key, tolerance):
     raw = averager.state_dict()["raw"]
     assert torch.allclose(module.net[0].weight, witness.scored[-1]["net.0.weight"], atol=0.1)
@@ -110,6 +114,13 @@ CASES = {
         lambda: ol.AutoRegularizer(include="net.*"),
         lambda: ol.AutoRegularizer(include="spare", weight_decay=False),
         check_regularizer,
+    ),
+    "FixedRegularizer": (
+        lambda: ol.FixedRegularizer(
+            dropout=0.4, include="net.*", sparsity=0.05, first_layer="net.0"
+        ),
+        lambda: ol.FixedRegularizer(dropout=0.3, include="spare"),
+        check_fixed,
     ),
     "Guard": (ol.Guard, None, check_guard),
     "WeightAverager": (lambda: ol.WeightAverager(1.0), None, check_averager),

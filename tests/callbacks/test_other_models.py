@@ -43,7 +43,8 @@ def guarded_fit(build, *callbacks, ckpt_path=None, **options):
 @pytest.mark.parametrize("build", MODELS)
 def test_guard_measures_steers_restores_and_resumes(build):
     witness = Witness()
-    monitor, regularizer, _, stopper = callbacks = ol.guard()
+    regularizer = ol.AutoRegularizer(calibrate=False)
+    monitor, _, _, stopper = callbacks = ol.guard(regularizer=regularizer)
     trainer, module = guarded_fit(build, *callbacks, witness, num_sanity_val_steps=0)
     assert monitor.history.train_source == ("running" if build in FALLS_BACK else "clean")
     assert torch.tensor(monitor.history.gap).isfinite().tolist() == [True] * 4

@@ -100,8 +100,7 @@ class Decay(GroupRegularizer):
     def after_batch(self, host: Host) -> None:
         if not self._groups:
             return
-        # After the first step, while any copy is still close to its weight.
-        copies = self._copies = self._copies or self._find_copies(host)
+        copies = self.copies(host)
         if self.strength and not host.global_step and not host.steps.has_pure_training_step:
             # The user's code steps its optimisers where the loop cannot see it.
             for name in self._groups:
@@ -118,6 +117,11 @@ class Decay(GroupRegularizer):
             if self._pending[name] >= max(_LEAST_SHARE, _LEAST_ROUNDINGS * rounding):
                 self._shrink(name, [*step.weights, *copies.of(step.weights)])
         self._steps.clear()
+
+    def copies(self, host: Host) -> OptimizerCopies:
+        """First asked for after the first step, while any copy is still close to its weight."""
+        self._copies = self._copies or self._find_copies(host)
+        return self._copies
 
     def state_dict(self) -> dict[str, Any]:
         skipped = self._skipped
@@ -151,14 +155,14 @@ class Decay(GroupRegularizer):
     @torch.no_grad()
     def _shrink(self, name: str, tensors: list[Tensor]) -> None:
         share = self._pending.pop(name) - self._skipped.pop(name, 0)
-        for tensor in map(shards.local, tensors):
+        for tensor in tensors:
             self._take_off(tensor, share)
 
     def _takes(self, weight: Tensor, in_model: set[int]) -> bool:
         return id(weight) not in self._spared if id(weight) in in_model else weight.ndim > 1
 
     def _take_off(self, weight: Tensor, share: Any) -> None:
-        weight.mul_(1 - share)
+        shards.local(weight).mul_(1 - share)
 
     def _find_copies(self, host: Host) -> OptimizerCopies:
         optimizers = {id(x.optimizer): x.optimizer for x in self._groups.values()}.values()

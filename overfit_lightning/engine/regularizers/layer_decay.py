@@ -11,18 +11,26 @@ from overfit_lightning.curves.strengths import MAX_SPARSITY_COEFFICIENT
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import layers_by_name
 from overfit_lightning.engine.regularizers.decay import Decay
+from overfit_lightning.engine.regularizers.optimizer_contents import OptimizerCopies
 from overfit_lightning.engine.regularizers.parameter_groups import GroupChoice
+from overfit_lightning.engine.weights import shards
 
 
 class LayerDecay(Decay, ABC):
-    def __init__(self) -> None:
+    """``general`` is the decay of all the weights, which knows the optimisers' copies of them."""
+
+    def __init__(self, general: Decay) -> None:
         super().__init__(GroupChoice())
+        self._general = general
         self._chosen: set[int] = set()
 
     def attach(self, host: Host, own: dict[str, float]) -> None:
         layers = self._layers_in(host.model)
         self._chosen = {id(x) for layer in layers for x in layer.parameters() if x.requires_grad}
         super().attach(host, own)
+
+    def copies(self, host: Host) -> OptimizerCopies:
+        return self._general.copies(host)
 
     def claims(self) -> set[str]:
         return set()
@@ -48,19 +56,20 @@ class Sparsity(LayerDecay):
 
     name, _max_coefficient = "sparsity", MAX_SPARSITY_COEFFICIENT
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, general: Decay) -> None:
+        super().__init__(general)
         self._layer: str | None = None
 
     def place(self, host: Host, layer: str | None) -> None:
         self._layer = layer
         self.attach(host, dict(self.own))
-        self._copies = None
 
     def _layers_in(self, model: nn.Module) -> Iterable[nn.Module]:
         return [x for name, x in layers_by_name(model).items() if name == self._layer]
 
     def _take_off(self, weight: Tensor, share: Any) -> None:
-        step = share * weight.norm(dtype=torch.float32) / max(weight.numel(), 1) ** 0.5
+        norm = weight.norm(dtype=torch.promote_types(weight.dtype, torch.float32))
+        step = share * shards.whole(norm) / max(weight.numel(), 1) ** 0.5
+        weight = shards.local(weight)
         # Smaller weights stay, since exact zeros would look like pruning.
         weight.sub_(weight.abs().gt_(step).mul_(step).copysign_(weight))

@@ -52,10 +52,10 @@ class Toolkit:
         is_optional = selection == Selection.of("*", ())
         every: dict[str, Any] = {
             "dropout": Dropout(selection, "least", is_optional=is_optional),
-            "decay": Decay(GroupChoice()),
+            "decay": (decay := Decay(GroupChoice())),
             "added_dropout": AddedDropout(),
-            "sparsity": Sparsity(),
-            "embedding_decay": EmbeddingDecay(),
+            "sparsity": Sparsity(decay),
+            "embedding_decay": EmbeddingDecay(decay),
             "noise": ScaledNoise(),
             "shifts": Moves("shifts", mirrors=False),
             "flips": Moves("flips", mirrors=True),

@@ -43,12 +43,13 @@ def _candidates(shape: tuple[int, ...]) -> list[Grid]:
 def _likeness(rows: Tensor, grid: Grid) -> float:
     values = rows.reshape(len(rows), *grid)
     across = _correlation(values, 3, 1)
+    # A table's columns may all be alike, however far apart.
+    far = _correlation(values, 3, grid.width // (2 if grid.is_image else 4))
     if not grid.is_image:
-        # A table's columns may all be alike, however far apart.
-        return across if across - _correlation(values, 3, grid.width // 4) > _LOCAL else 0.0
-    down = _correlation(values, 2, 1)
+        return across if across - far > _LOCAL else 0.0
     # In a folded signal, the value below is further away than one half a row along.
-    return min(across, down) if down > _correlation(values, 3, grid.width // 2) else 0.0
+    least = min(across, _correlation(values, 2, 1))
+    return least if least - far > _LOCAL / 3 else 0.0
 
 
 def _correlation(values: Tensor, axis: int, lag: int) -> float:

@@ -25,7 +25,7 @@ from overfit_lightning.engine.survey.layout import grid_of
 
 EDITS = ("noise", "shifts", "flips")
 _COPIES = 6
-# A move that adds less than this share to the validation loss is one that the model ignores.
+# The model ignores a move that costs less than this share of its loss, and of what it has learnt.
 _IGNORED = 0.1
 _CHANGES_TARGETS = "validation showed that they can change the target"
 _UNPROVEN = "validation could not show that they keep the target"
@@ -132,6 +132,21 @@ class Survey:
     def _plain(self) -> float | None:
         return self._loss_of(self._sample.scores())
 
+    @cached_property
+    def _knowledge(self) -> float:
+        """What wrong targets add to the validation loss, or NaN."""
+        rows = self._rows
+        assert rows is not None
+
+        def with_wrong_targets(batch: Any) -> Any:
+            items = items_of(batch)
+            # From all over the sample, since a sorted batch may have a single label.
+            places = torch.randint(len(rows.inputs), [len(items[rows.key])], device="cpu")
+            return with_items(batch, {k: x[places].to(items[k]) for k, x in rows.others.items()})
+
+        plain, wrong = self._plain, self._loss_of(self._sample.scores(with_wrong_targets))
+        return math.nan if plain is None or wrong is None else wrong - plain
+
     @property
     def _grid(self) -> Grid | None:
         places = self._found.places
@@ -148,15 +163,7 @@ class Survey:
         if not all(ranks.gather(host, form == rows.form)):
             return "training batches differ in form from validation's"
 
-        def without_targets(batch: Any) -> Any:
-            items = items_of(batch)
-            # From all over the sample, since a sorted batch may have a single label.
-            places = torch.linspace(0, len(rows.inputs) - 1, len(items[rows.key])).long().flip(0)
-            return with_items(batch, {k: x[places].to(items[k]) for k, x in rows.others.items()})
-
-        if sample.scores(batches=1) == sample.scores(without_targets, batches=1):
-            return "the inputs are their own targets"
-        return None
+        return "the inputs are their own targets" if self._knowledge == 0 else None
 
     def _problem_with_noise(self) -> str | None:
         rows, noise = self._rows, self._tools.noise
@@ -199,6 +206,6 @@ class Survey:
         is_table = rows.inputs.ndim == 2 and not grid.is_image
         if ranks.of_first_rank(self._host, has_classes) and not is_table:
             rise = self.rise_under(move, 1.0)
-            if rise is not None and rise < _IGNORED * abs(self._plain or 0):
+            if rise is not None and rise < _IGNORED * min(self._knowledge, abs(self._plain or 0)):
                 return None
         return _UNPROVEN

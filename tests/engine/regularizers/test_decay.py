@@ -10,6 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import overfit_lightning as ol
 from overfit_lightning.curves.adaptive import Controller
+from overfit_lightning.curves.strengths import Strengths
 from tests.support.awkward import Lookahead, MasterWeights, Plain, SparseBins
 from tests.support.tiny import make_trainer
 
@@ -18,7 +19,7 @@ SHARE, STEPS = 0.002, 100
 
 @pytest.fixture(autouse=True)
 def _fixed_share(monkeypatch):
-    monkeypatch.setattr(Controller, "shrink", lambda *_: SHARE)
+    monkeypatch.setattr(Controller, "strengths", lambda *_, **__: Strengths(decay=4 * SHARE))
 
 
 class Idle(Plain):
