@@ -47,7 +47,7 @@ class FixedRegularizer(PartCallback[FixedSettings]):
         noise: float = 0.0,
         shifts: float = 0.0,
         flips: float = 0.0,
-        dropout_before: Sequence[str] = (),
+        dropout_before: Sequence[str] | None = None,
         first_layer: str | None = None,
         key: Key = 0,
         grid: Sequence[int] | None = None,
@@ -59,14 +59,18 @@ class FixedRegularizer(PartCallback[FixedSettings]):
         )
         if sparsity and first_layer is None:
             raise ValueError("`sparsity` needs the name of a layer in `first_layer`.")
-        if (shifts or flips) and len(grid or ()) != 4:
+        if dropout_before and not dropout:
+            raise ValueError("`dropout_before` needs a rate in `dropout`.")
+        if (shifts or flips or grid) and not (isinstance(grid, Sequence) and len(grid) == 4):
             raise ValueError(
                 "Shifts and flips need a `grid` of four sizes, such as (3, 32, 32, 1) for images "
                 f"or (3, 1, 500, 1) for signals, got {grid!r}."
             )
         for size in grid or ():
             require_count("grid", size)
-        layers = (dropout_before,) if isinstance(dropout_before, str) else tuple(dropout_before)
+        layers = (
+            (dropout_before,) if isinstance(dropout_before, str) else tuple(dropout_before or ())
+        )
         self.places = Places(layers, first_layer, key, tuple(grid) if grid else None)
         self.selection = Selection.of(include, exclude)
         super().__init__(verbose=False)
@@ -76,10 +80,10 @@ class FixedRegularizer(PartCallback[FixedSettings]):
 
     def _new_part(self) -> FixedSettings:
         used = set(self.strengths.changed())
+        if self.places.dropout_before:
+            used = used - {"dropout"} | {"added_dropout"}
         if "own_dropout" in used:
             used.add("dropout")
         if used & {"sparsity", "embedding_decay"}:
             used.add("decay")
-        if self.places.dropout_before and "dropout" in used:
-            used = used - {"dropout"} | {"added_dropout"}
         return FixedSettings(Toolkit.of(used, self.selection), self.strengths, self.places)

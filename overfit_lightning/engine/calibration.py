@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from overfit_lightning.curves import names
 from overfit_lightning.curves.history import History
 from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.measure.extra_pass import Scores
-from overfit_lightning.engine.measure.step_values import are_classes, rows_in
+from overfit_lightning.engine.measure.step_values import rows_in
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
+from overfit_lightning.engine.weights.attributes import Attributes, attributes_of, differences
 
 _PROBE, _LOWEST, _HIGHEST = 1.25, 0.5, 1.5
 _WORTH_IT, _ROUNDING = 0.015, 1e-3
@@ -45,20 +44,22 @@ class Calibrator:
         self, host: Host, sample: ValidationSample, head: nn.Module, value: Lookup
     ) -> None:
         self._host, self._sample, self._head, self._value = host, sample, head, value
-        self._rows, self._has_labels = 0, False
+        self._rows = 0
 
-    def calibrate(self, loss: str, stopper: History) -> Calibration | None:
-        """Scale the head if that lowers ``loss`` and harms no score. ``None`` without classes."""
+    def calibrate(self, loss: str, stopper: History) -> Calibration:
+        """Scale the head if that lowers ``loss`` and harms no score."""
         if (factor := self._best_factor(loss)) is None:
-            return Calibration() if self._has_labels else None
-        validate = partial(self._sample.extra.score_validation, seed=0)
-        before = validate()
+            return Calibration()
+        before, left_before = self._validate()
         with self._scaled(factor):
-            after = validate()
+            after, left_after = self._validate()
+        # Validation may keep a threshold, say, which would no longer match the weights.
+        if any(ranks.gather(self._host, bool(differences(left_before, left_after)))):
+            return Calibration()
         old, new = (self._value(x, loss) for x in (before, after))
         was, score = (self._value(x, stopper.name) for x in (before, after))
         if old is None or new is None or was is None or score is None:
-            return None
+            return Calibration()
         repeats = math.isclose(was, stopper.best_value or 0, rel_tol=_ROUNDING)
         pays = 0 < new + self._charge(factor, old) < (1 - _WORTH_IT) * old
         if not (repeats and pays) or stopper.sign * (score - was) > 0 or self._harms(before, after):
@@ -68,11 +69,10 @@ class Calibrator:
 
     def _best_factor(self, loss: str) -> float | None:
         """The low point of a parabola through three factors, if it promises enough."""
-        middle = self._value(self._sample.scores(self._look_at), loss)
-        seen = ranks.gather(self._host, (self._rows, self._has_labels))
-        self._rows = sum(rows for rows, _ in seen)
-        self._has_labels = all(has_labels for _, has_labels in seen)
-        if middle is None or not middle > 0 or not self._has_labels:
+        self._rows = 0
+        middle = self._value(self._sample.scores(self._counted), loss)
+        self._rows = sum(ranks.gather(self._host, self._rows))
+        if middle is None or not middle > 0:
             return None
 
         def loss_at(factor: float) -> float:
@@ -87,12 +87,17 @@ class Calibrator:
         least, most = math.log(_LOWEST, _PROBE), math.log(_HIGHEST, _PROBE)
         return round(_PROBE ** min(max(-slope / bend, least), most), 3)
 
-    def _look_at(self, batch: Any) -> Any:
+    def _validate(self) -> tuple[Scores, Attributes]:
+        """The scores, and what validation leaves on the module."""
+        left: Attributes = {}
+
+        def note() -> None:
+            left.update(attributes_of(self._host.model, with_buffers=True))
+
+        return self._sample.extra.score_validation(seed=0, afterwards=note), left
+
+    def _counted(self, batch: Any) -> Any:
         self._rows += rows_in(batch)
-        tensors = (
-            x for x in tree_leaves(batch) if isinstance(x, Tensor) and x.layout == torch.strided
-        )
-        self._has_labels |= any(map(are_classes, tensors))
         return batch
 
     def _charge(self, factor: float, loss: float) -> float:

@@ -9,6 +9,8 @@ from overfit_lightning.engine.patterns import listed
 from overfit_lightning.engine.regularizers.input_edits import InputEdit
 from overfit_lightning.engine.regularizers.toolkit import Places, Toolkit
 
+_ROUNDED = 0.9
+
 
 class FixedSettings(Part):
     def __init__(self, tools: Toolkit, strengths: Strengths, places: Places) -> None:
@@ -26,12 +28,18 @@ class FixedSettings(Part):
                 f"{self.label}: the model has no layer {listed(missing)}. "
                 f"It has {listed(filter(None, layers), most=12)}."
             )
+        if places.first_layer and next(layers[places.first_layer].children(), None):
+            raise ValueError(f"{self.label}: {places.first_layer} holds several layers. Name one.")
 
     def start(self) -> None:
         self._tools.place(self.host, self._places)
         acting = self._tools.apply(self.host, self._strengths)
-        if idle := self._strengths.changed().keys() - acting.changed().keys():
-            raise ValueError(f"{self.label}: {listed(sorted(idle))} has nothing to act on here.")
+        for name, asked in self._strengths.changed().items():
+            if name not in acting.changed():
+                hint = " Name layers in `dropout_before` to add some." * (name == "dropout")
+                raise ValueError(f"{self.label}: {name} has nothing to act on here.{hint}")
+            if (most := getattr(acting, name)) < _ROUNDED * asked:
+                self.warn(f"{name} is held to {most:.2g}, the most that this learning rate allows.")
 
     def introduce(self) -> None:
         for edit in self.regularizers:

@@ -61,7 +61,7 @@ def in_words(means: dict[str, float], weights: str) -> str:
         if means.get(x, 0) >= _NEGLIGIBLE
     ]
     if not levels:
-        return f"no dropout and no weight decay for {weights}."
+        return f"no regularisation for {weights}."
     return f"{joined(levels)}, on average, which trained {weights}."
 
 

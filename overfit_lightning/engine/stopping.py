@@ -180,11 +180,9 @@ class Stopping(WatchingPart):
         if self.reason:
             lines["Stopped"] = f"in epoch {self.stopped_epoch}, because {self.reason}."
         if self.best is not None and self.best.model_holds_best:
-            score = (
-                f"{self.history.name} {self.best_score:.4g}"
-                + " once calibrated" * self.is_calibrated
-            )
+            score = f"{self.history.name} {self.best_score:.4g}"
             kind = "averaged " * self._is_averaged
+            kind = f"{kind}and calibrated ".removeprefix("and ") if self.is_calibrated else kind
             lines["Restored"] = f"the {kind}weights from {self._place()} ({score})."
         if self._problem:
             self.warn(self._problem)

@@ -107,10 +107,8 @@ def test_nothing_stays_on_the_module(fails):
             models[:] = [self]
             if fails and self.current_epoch == 7:
                 raise KeyError
-            return self.loss(batch)
-
-        def on_train_epoch_end(self):
             pickle.dumps(self.net)
+            return self.loss(batch)
 
     models, regularizer = [], ol.AutoRegularizer()
     with pytest.raises(KeyError) if fails else torch.enable_grad():
@@ -119,7 +117,7 @@ def test_nothing_stays_on_the_module(fails):
     net, fresh = models[0].net.train(), Plain(144, 10).net
     fresh.load_state_dict(copy.deepcopy(net.state_dict()))
     assert torch.equal(net(IMAGES), fresh(IMAGES))
-    assert not any(layer._forward_pre_hooks for layer in net)
+    assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
 @pytest.mark.parametrize(
@@ -127,6 +125,8 @@ def test_nothing_stays_on_the_module(fails):
     [
         ({"shifts": 0.5}, "need a `grid`"),
         ({"sparsity": 0.1}, "first_layer"),
+        ({"sparsity": 0.1, "first_layer": "net"}, "several layers"),
+        ({"dropout_before": "net.3"}, "needs a rate"),
         ({"noise": 2}, "noise"),
         ({"dropout": 0.1}, "dropout has nothing to act on"),
         ({"embedding_decay": 0.1}, "embedding_decay has nothing to act on"),
@@ -138,3 +138,8 @@ def test_nothing_stays_on_the_module(fails):
 def test_settings_that_cannot_act_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         fitted(DIGITS, ol.FixedRegularizer(**arguments), max_epochs=1)
+
+
+def test_a_decay_that_the_learning_rate_cannot_bear_is_held_back_aloud():
+    with pytest.warns(ol.OverfitWarning, match="decay is held to 0.048"):
+        fitted(DIGITS, ol.FixedRegularizer(decay=0.5), max_epochs=1)

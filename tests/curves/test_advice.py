@@ -103,7 +103,7 @@ def test_guard_closes_with_one_block_that_gives_the_settings_of_the_best_weights
 
     rates, stopper = {}, ol.DivergenceEarlyStopping(rule=ol.rules.Patience(3))
     monitor, regularizer, *_ = callbacks = ol.guard(stopper=stopper)
-    fit(Noting(dropout=0), *callbacks, max_epochs=100)
+    fit(Noting(dropout=0.05), *callbacks, max_epochs=100)
     block = capsys.readouterr().out.split("overfit_lightning\n")[1].splitlines()
     labels = [line.partition(":")[0] for line in block[:-1]]
     assert labels == [

@@ -38,7 +38,10 @@ def test_the_model_and_its_checkpoint_give_the_score_that_is_reported(capsys):
     assert same_weights(
         model, torch.load(model.trainer.checkpoint_callback.best_model_path)["state_dict"]
     )
-    assert f"val_loss {stopper.best_score:.4g} once calibrated" in capsys.readouterr().out
+    assert (
+        f"calibrated weights from epoch 9 (val_loss {stopper.best_score:.4g})"
+        in capsys.readouterr().out
+    )
     scored = Shy(144, 10)
     scored.load_state_dict(witness.scored[stopper.best_epoch])
     assert torch.equal(model(IMAGES).argmax(1), scored(IMAGES).argmax(1))
@@ -63,6 +66,16 @@ class Adapter(Shy):
         return self.net(inputs) + self.adapter(inputs.flatten(1))
 
 
+class Regression(Plain):
+    """Trained to predict half its targets, and with whole numbers in its batches."""
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [*batch, F.one_hot(batch[1], 10) - 0.1]
+
+    def loss(self, batch):
+        return F.mse_loss(self(batch[0]), batch[2] * (0.5 if self.training else 1))
+
+
 class AtAThreshold(Shy):
     def validation_step(self, batch, batch_idx):
         super().validation_step(batch, batch_idx)
@@ -80,6 +93,7 @@ class KeepsAThreshold(Shy):
     [
         (Adapter, None),
         (AtAThreshold, None),
+        (Regression, None),
         (KeepsAThreshold, None),
         (Shy, lambda: ol.ThresholdTuner(cv=2)),
         (Shy, lambda: ModelCheckpoint(monitor="val_loss")),

@@ -109,6 +109,7 @@ class ExtraPass:
         step: Step | None = None,
         seed: int | None = None,
         change: Callable[[], None] = lambda: None,
+        afterwards: Callable[[], None] = lambda: None,
         batches: Iterable[Batch] | None = None,
     ) -> Scores:
         """Validate as the loop would now, unseen by it. ``change`` is undone with the pass."""
@@ -127,7 +128,9 @@ class ExtraPass:
             by_loader = len(steps.validation_loaders) > 1
             step, with_end = step or steps.validation_step, steps.has_validation_end
             source = every_batch() if batches is None else batches
-            return self.run_steps(source, step, with_end=with_end, by_loader=by_loader)
+            scores = self.run_steps(source, step, with_end=with_end, by_loader=by_loader)
+            afterwards()
+            return scores
 
     def run_steps(
         self,

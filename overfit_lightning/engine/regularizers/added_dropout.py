@@ -1,8 +1,9 @@
-"""Dropout for a network that has none, put on its layers only while a training batch runs."""
+"""Dropout for a network that has none, which acts only while a training batch runs."""
 
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import layers_by_name
@@ -19,7 +20,7 @@ class AddedDropout(Regularizer):
     def __init__(self) -> None:
         super().__init__()
         self.before: tuple[str, ...] = ()
-        self._layers: list[nn.Module] = []
+        self._layers: dict[int, nn.Module] = {}
         self._hooks = Patches()
 
     def attach(self, host: Host, own: dict[str, float]) -> None:
@@ -27,15 +28,16 @@ class AddedDropout(Regularizer):
 
     def place(self, host: Host, before: tuple[str, ...]) -> None:
         layers = layers_by_name(host.model)
-        self.before, self._layers = before, [layers[x] for x in before if x in layers]
+        self.before = before
+        self._layers = {id(layers[x]): layers[x] for x in before if x in layers}
 
     def detach(self) -> None:
         self._hooks.close()
-        self._layers = []
+        self._layers = {}
 
     def start_batch(self) -> None:
         self._hooks.close()  # a batch that is skipped has no end
-        if self.strength:
+        if self.strength and self._layers:
             self._hook(self._hooks, self.strength, is_always=False)
 
     def after_batch(self, host: Host) -> None:
@@ -47,12 +49,11 @@ class AddedDropout(Regularizer):
         return hooks
 
     def _hook(self, hooks: Patches, rate: float, is_always: bool) -> None:
-        def drop(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            # A copy that the step makes of a layer has its hooks too.
-            is_on = (is_always or layer.training) and layer in self._layers
+        def drop(layer: nn.Module, arguments: tuple[Any, ...]) -> Any:
+            is_on = id(layer) in self._layers and (is_always or layer.training)
             if not (is_on and arguments and isinstance(inputs := arguments[0], Tensor)):
                 return None
             return (dropped(inputs, rate, 1 - rate), *arguments[1:]) if is_plain(inputs) else None
 
-        for layer in self._layers:
-            hooks.enter_context(layer.register_forward_pre_hook(drop))
+        # A global hook, since one on a layer would be copied and pickled with it.
+        hooks.enter_context(register_module_forward_pre_hook(drop))

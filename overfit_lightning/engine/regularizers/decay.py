@@ -47,6 +47,10 @@ class Decay(GroupRegularizer):
         return max(self._peaks.values(), default=0.0) or 1.0
 
     @property
+    def greatest_share(self) -> float:
+        return self._max_coefficient * self.peak_rate
+
+    @property
     def added(self) -> float:
         """The ``weight_decay`` that would have AdamW do the same."""
         return max(map(self._coefficient, self._groups), default=0.0)

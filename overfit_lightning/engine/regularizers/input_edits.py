@@ -10,8 +10,9 @@ from overfit_lightning.engine.regularizers.batch_edit import BatchEdit, Key, ite
 from overfit_lightning.engine.regularizers.dropout_layers import is_plain
 from overfit_lightning.engine.regularizers.grid import Grid
 
-# With no more values than this, a feature is taken for a code or a mask.
-_MOST_CODES, _ROWS_TO_JUDGE, _VALUES_TO_JUDGE = 10, 256, 2**21
+# A feature is taken for a code or a mask if it has so few values, or up to so many that recur.
+_FEW_VALUES, _MOST_CODES, _RECURRENCE = 10, 100, 3
+_ROWS_TO_JUDGE, _VALUES_TO_JUDGE = 256, 2**21
 
 
 class InputEdit(BatchEdit):
@@ -79,7 +80,7 @@ class ScaledNoise(InputEdit):
 
     def judge(self, inputs: Tensor) -> bool:
         """Find what to spare, and tell whether anything is left."""
-        inputs = inputs[: max(_VALUES_TO_JUDGE // inputs[0].numel(), _MOST_CODES + 1)].cpu()
+        inputs = inputs[: max(_VALUES_TO_JUDGE // inputs[0].numel(), _FEW_VALUES + 1)].cpu()
         self.spared, self._mask = [_codes_along(inputs, x) for x in range(1, inputs.ndim)], None
         return bool(self._mask_for(inputs).any())
 
@@ -118,5 +119,6 @@ class ScaledNoise(InputEdit):
 def _codes_along(inputs: Tensor, axis: int) -> list[int]:
     values = inputs.movedim(axis, 0).flatten(1).float().nan_to_num(0).sort().values
     are_whole = (values == values.round()).all(1)
-    are_few = (values.diff() != 0).sum(1) < _MOST_CODES
+    most = min(max(values.shape[1] // _RECURRENCE, _FEW_VALUES), _MOST_CODES)
+    are_few = (values.diff() != 0).sum(1) < most
     return (are_whole | are_few).nonzero().flatten().tolist()

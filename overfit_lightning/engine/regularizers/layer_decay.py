@@ -39,7 +39,8 @@ class LayerDecay(Decay, ABC):
     def _layers_in(self, model: nn.Module) -> Iterable[nn.Module]: ...
 
     def _takes(self, weight: Tensor, in_model: set[int]) -> bool:
-        return id(weight) in self._chosen and super()._takes(weight, in_model)
+        is_chosen = id(weight) in self._chosen and weight.is_floating_point()
+        return is_chosen and super()._takes(weight, in_model)
 
 
 class EmbeddingDecay(LayerDecay):

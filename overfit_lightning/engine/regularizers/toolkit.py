@@ -95,26 +95,26 @@ class Toolkit:
             moves.grid = Grid(*places.grid) if places.grid else None
 
     def apply(self, host: Host, strengths: Strengths) -> Strengths:
-        """Gives the strengths that have something to act on."""
+        """Gives the strengths as they act: within their ceilings, and 0 with nothing to act on."""
         if self.dropout:
             self.dropout.own_share = strengths.own_dropout
             self.dropout.set_strength(strengths.dropout)
         if self.added_dropout:
             self.added_dropout.set_strength(strengths.dropout)
-        steps, idle = host.run_length().steps_per_pass, dict[str, float]()
+        steps, acting = host.run_length().steps_per_pass, dict[str, float]()
         for name in ("decay", "sparsity", "embedding_decay", "noise", "shifts", "flips"):
             strength, remedy = getattr(strengths, name), getattr(self, name)
             if isinstance(remedy, Decay):
-                strength = min(strength / steps, _MAX_SHARE_PER_STEP)
-            if remedy:
+                remedy.set_strength(min(strength / steps, _MAX_SHARE_PER_STEP))
+                strength = min(strength, steps * min(remedy.greatest_share, _MAX_SHARE_PER_STEP))
+            elif remedy:
                 remedy.set_strength(strength)
-            if not self.can_act(name):
-                idle[name] = 0.0
+            acting[name] = strength if self.can_act(name) else 0.0
         if self.dropout_rate is None:
-            idle["dropout"] = 0.0
+            acting["dropout"] = 0.0
         if not (self.dropout and any(self.dropout.own.values())):
-            idle["own_dropout"] = 1.0
-        return replace(strengths, **idle)
+            acting["own_dropout"] = 1.0
+        return replace(strengths, **acting)
 
     @contextmanager
     def dropout_at(self, rate: float) -> Iterator[float]:

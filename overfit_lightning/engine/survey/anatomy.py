@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import is_compiled, layers_by_name
 from overfit_lightning.engine.measure.calls import floating_tensors, outermost_calls
+from overfit_lightning.engine.measure.step_values import are_classes
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
 from overfit_lightning.engine.regularizers.dropout_layers import is_plain
 
@@ -34,7 +35,7 @@ class Anatomy(NamedTuple):
     Attributes:
         first: The linear layer that the inputs meet first, if they meet one first.
         hidden: Those that take hidden activations, and can have dropout put before them.
-        head: The one whose outputs are the network's, but for a softmax or the like.
+        head: A classifier's layer whose outputs are the network's, but for a softmax or the like.
     """
 
     first: str | None = None
@@ -52,6 +53,7 @@ def anatomy_of(host: Host, sample: ValidationSample) -> Anatomy:
     outputs: dict[str, Any] = {}
 
     def validation_step(batch: Any, index: int, loader: int) -> None:
+        outputs["batch"] = [x for x in tree_leaves(batch) if isinstance(x, Tensor) and is_plain(x)]
         given = {_place_of(x) for x in tree_leaves(batch)} - {None}
 
         def note(layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
@@ -67,7 +69,8 @@ def anatomy_of(host: Host, sample: ValidationSample) -> Anatomy:
         ):
             host.steps.validation_step(batch, index, loader)
 
-    sample.visit(validation_step, batches=1)
+    with host.steps.undistributed():
+        sample.visit(validation_step, batches=1)
     names = {layer: name for name, layer in layers_by_name(host.model).items()}
     calls = [x for x in calls if x.layer in names]
     mixing = [x for x in calls if not isinstance(x.layer, nn.Embedding | nn.EmbeddingBag)]
@@ -81,11 +84,12 @@ def anatomy_of(host: Host, sample: ValidationSample) -> Anatomy:
         if layer not in on_inputs and _trains(layer) and _width(layer, last) >= _LEAST_WIDTH
     ]
     is_head = _is_scalable(host.model, last) and Counter(x.layer for x in calls)[last] == 1
+    is_head = is_head and _decides(outputs["layer"], outputs.get("network", []))
     return Anatomy(
         names[first] if isinstance(first, nn.Linear) and _trains(first) else None,
         # A hook would have the model compiled again whenever it comes and goes.
         () if any(map(is_compiled, host.model.modules())) else tuple(hidden),
-        names[last] if is_head and _decides(outputs["layer"], outputs.get("network", [])) else None,
+        names[last] if is_head and _are_for_classes(outputs["layer"], outputs["batch"]) else None,
     )
 
 
@@ -144,3 +148,9 @@ def _decides(logits: Tensor | None, outputs: list[Tensor]) -> bool:
         if is_plain(output) and output.numel() == logits.numel()
         for squash in _SQUASHES
     )
+
+
+def _are_for_classes(logits: Tensor, batch: list[Tensor]) -> bool:
+    """Whether the batch has labels, and no real numbers that these could be predicting."""
+    targets = [x for x in batch if x.numel() == logits.numel()]
+    return all(map(are_classes, targets)) and any(map(are_classes, batch))

@@ -44,10 +44,8 @@ class Outcome(NamedTuple):
         return self.added > _CLEAR * self.added_error
 
 
-def outcomes(
-    inputs: Tensor, targets: list[Tensor], grid: Grid, maps: list[Tensor]
-) -> list[Outcome]:
-    """One for each target. Each of ``maps`` makes a copy: it has a map for each row, or for all."""
+def outcome(inputs: Tensor, target: Tensor, grid: Grid, maps: list[Tensor]) -> Outcome:
+    """Each of ``maps`` makes a copy of the rows: it has a map for each row, or one for all."""
     inputs = inputs[:_MAX_ROWS].float().nan_to_num(0, 0, 0)
     rows = _features(inputs, grid)
     nearest = [_nearest(rows, rows)]
@@ -55,11 +53,9 @@ def outcomes(
     distances, places = map(torch.stack, zip(*nearest, strict=True))
     with_copies = places.gather(0, distances.argmin(0, keepdim=True))[0]
     at_random = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
-    found = []
-    for target in (x[:_MAX_ROWS] for x in targets):
-        chance, plain, moved = (_errors(target, x) for x in (at_random, places[0], with_copies))
-        found.append(Outcome(*_mean_and_error(chance - plain), *_mean_and_error(moved - plain)))
-    return found
+    target = target[:_MAX_ROWS]
+    chance, plain, moved = (_errors(target, x) for x in (at_random, places[0], with_copies))
+    return Outcome(*_mean_and_error(chance - plain), *_mean_and_error(moved - plain))
 
 
 def _features(inputs: Tensor, grid: Grid) -> Tensor:

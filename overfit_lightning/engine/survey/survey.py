@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from overfit_lightning.curves.strengths import Strengths
 from overfit_lightning.engine import ranks
@@ -15,7 +16,7 @@ from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.measure.extra_pass import Scores
 from overfit_lightning.engine.measure.step_values import are_classes
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
-from overfit_lightning.engine.regularizers.batch_edit import items_of, with_items
+from overfit_lightning.engine.regularizers.batch_edit import Key, items_of, with_items
 from overfit_lightning.engine.regularizers.grid import Grid
 from overfit_lightning.engine.regularizers.toolkit import Places, Toolkit
 from overfit_lightning.engine.survey import neighbours
@@ -180,13 +181,8 @@ class Survey:
             or not all(ranks.gather(self._host, grid.holds(rows.inputs)))
         ):
             return _UNPROVEN
-        others = list(rows.others.values())
-        sides = {grid.height, grid.width, grid.height * grid.width} - {1}
-        # Ten labels beside an image ten pixels wide are no map, but a signal's mask is one.
-        is_map = (x.ndim > 2 or (x.ndim == 2 and max(sides) == x.shape[1] > 16) for x in others)
-        if any(is_map) or (len(others) > 1 and not grid.is_image):
-            return "the batch holds positions, masks or lengths"
-
+        if (target := ranks.of_first_rank(self._host, _target_of(rows, grid))) is None:
+            return "the batch may hold positions, masks or lengths"
         if move == "flips":
             maps = [grid.unmoved(is_mirrored=True)]
         else:
@@ -194,18 +190,39 @@ class Survey:
             maps = list(
                 every[torch.arange(_COPIES * count) % len(every)].view(count, _COPIES, -1).unbind(1)
             )
-        found = neighbours.outcomes(rows.inputs, others, grid, maps)
-        found = ranks.of_first_rank(self._host, found)
-        if any(x.hurts and not x.is_harmless for x in found):
+        found, has_classes = ranks.of_first_rank(
+            self._host,
+            (
+                neighbours.outcome(rows.inputs, rows.others[target], grid, maps),
+                are_classes(rows.others[target]),
+            ),
+        )
+        if found.hurts and not found.is_harmless:
             return _CHANGES_TARGETS
-        # A shift is natural to an image. For a signal it has to be shown to help.
-        is_natural = grid.is_image and move == "shifts"
-        if any(x.is_harmless if is_natural else x.helps and move == "shifts" for x in found):
+        # An image keeps its class under a small shift. Otherwise that has to be shown to help.
+        is_natural = move == "shifts" and grid.is_image and has_classes
+        if found.helps or (is_natural and found.is_harmless):
             return None
-        has_classes = all(x[0].numel() == 1 and are_classes(x) for x in others)
         is_table = rows.inputs.ndim == 2 and not grid.is_image
-        if ranks.of_first_rank(self._host, has_classes) and not is_table:
-            rise = self.rise_under(move, 1.0)
-            if rise is not None and rise < _IGNORED * min(self._knowledge, abs(self._plain or 0)):
-                return None
-        return _UNPROVEN
+        return None if has_classes and not is_table and self._ignores(move) else _UNPROVEN
+
+    def _ignores(self, move: str) -> bool:
+        loss = abs(self._plain or 0)
+        if not self._knowledge > _IGNORED * loss:  # it would ignore anything
+            return False
+        rise = self.rise_under(move, 1.0)
+        return rise is not None and abs(rise) < _IGNORED * min(self._knowledge, loss)
+
+
+def _target_of(rows: Rows, grid: Grid) -> Key | None:
+    """The one tensor beside the inputs, if it is no map of them. Images may have numbers too."""
+
+    def are_numbers(values: Tensor) -> bool:
+        is_whole = values.ndim == 1 and not values.is_floating_point()
+        return grid.is_image and is_whole and len(values.unique()) == len(values)
+
+    keys = [key for key, x in rows.others.items() if not are_numbers(x)]
+    if len(keys) != 1:
+        return None
+    target, sides = rows.others[keys[0]], {grid.height, grid.width, grid.height * grid.width} - {1}
+    return None if target.ndim > 2 or target[0].numel() in sides else keys[0]

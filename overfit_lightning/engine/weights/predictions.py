@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torchmetrics import Metric
 
 from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
@@ -19,13 +18,17 @@ from overfit_lightning.engine.measure.calls import floating_tensors, outermost_c
 from overfit_lightning.engine.measure.extra_pass import ExtraPass
 from overfit_lightning.engine.measure.train_sample import bytes_in
 from overfit_lightning.engine.weights import shards
+from overfit_lightning.engine.weights.attributes import (
+    Attribute,
+    Attributes,
+    attributes_of,
+    differences,
+)
 from overfit_lightning.engine.weights.folding import Folding
-from overfit_lightning.engine.weights.samples import is_dense, same_values, sample_of
+from overfit_lightning.engine.weights.samples import sample_of
 from overfit_lightning.engine.weights.score_check import ScoreCheck
 
-_MAX_CALLS, _MAX_INPUT_BYTES, _MAX_ATTRIBUTE_VALUES = 8, 2**28, 2**16
-# The path of a layer, and a name in it.
-Attribute = tuple[str, str]
+_MAX_CALLS, _MAX_INPUT_BYTES = 8, 2**28
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Predictions:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._calls: list[_Call] = []
-        self._attributes: dict[Attribute, Any] = {}
+        self._attributes: Attributes = {}
         self._modes: dict[str, bool] = {}
 
     def __bool__(self) -> bool:
@@ -57,7 +60,7 @@ class Predictions:
         if any(map(is_compiled, host.model.modules())) or shards.is_spread(host.model):
             yield
             return
-        self._attributes = _attributes_of(host.model)
+        self._attributes = attributes_of(host.model)
         self._modes = {path: layer.training for path, layer in host.model.named_modules()}
 
         def before(path: str, arguments: tuple[Any, ...]) -> None:
@@ -83,8 +86,7 @@ class Predictions:
         host, extra = self._host, ExtraPass(self._host, folding.tensors)
         if not all(ranks.gather(host, bool(self))):
             return []
-        now = _attributes_of(host.model)
-        changed = [key for key, x in self._attributes.items() if not _is_same(x, now.get(key, x))]
+        changed = differences(self._attributes, attributes_of(host.model))
         changed = ranks.of_first_rank(host, changed)
         if (needed := _fewest(partial(self._agree, extra), changed)) is None:
             return None
@@ -141,32 +143,12 @@ def _fewest(
     return changed
 
 
-def _attributes_of(model: nn.Module) -> dict[Attribute, Any]:
-    """Numbers and small tensors that are not in the state dict, such as an annealed temperature."""
-    attributes: dict[Attribute, Any] = {}
-    for path, layer in model.named_modules():
-        unsaved = {name: layer._buffers.get(name) for name in layer._non_persistent_buffers_set}
-        for name, value in (vars(layer) | unsaved).items() if not isinstance(layer, Metric) else ():
-            if isinstance(value, Tensor):
-                if is_dense(value) and value.numel() <= _MAX_ATTRIBUTE_VALUES:
-                    attributes[path, name] = value.detach().clone()
-            elif isinstance(value, int | float) and name != "training":
-                attributes[path, name] = value
-    return attributes
-
-
 def _to(values: Any, device: torch.device | str) -> Any:
     return tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), values)
 
 
 def _samples_of(output: Any) -> list[Tensor]:
     return list(map(sample_of, floating_tensors(output)))
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return same_values(one.cpu(), other.cpu())
-    return type(one) is type(other) and one == other
 
 
 def _is_close(now: Tensor, then: Tensor) -> bool:

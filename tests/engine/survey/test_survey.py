@@ -47,8 +47,10 @@ def test_shifts_are_found_and_pay(tensors):
         (SIGNALS, PLACES),
         (SIGNALS, torch.full([len(KINDS)], 90), KINDS),
         (SIGNALS, SIGNALS[:, 0] > -9, KINDS),
+        (IMAGES, torch.rand(len(IMAGES), 2), LABELS),
+        (IMAGES, MOVES[:, 0] + 11, LABELS),
     ],
-    ids=["place", "point", "map", "flat map", "class of time", "time", "lengths", "mask"],
+    ids=["place", "point", "map", "flat map", "when", "time", "lengths", "mask", "both", "widths"],
 )
 def test_nothing_is_moved_where_a_batch_holds_positions(tensors):
     regularizer = ol.AutoRegularizer(noise=False, flips=False)
@@ -62,6 +64,13 @@ def test_flips_are_used_only_where_the_side_does_not_matter(labels, is_safe):
     regularizer = ol.AutoRegularizer(shifts=False)
     fitted((EITHER_WAY, labels), regularizer)
     assert (highest(regularizer, "flips") > 0) == is_safe
+
+
+def test_a_model_that_has_learnt_nothing_vouches_for_no_move():
+    regularizer = ol.AutoRegularizer()
+    fitted((IMAGES, LABELS.roll(700).flip(0) % 2), regularizer, max_epochs=10)
+    assert highest(regularizer, "dropout") > 0
+    assert highest(regularizer, "shifts") == highest(regularizer, "flips") == 0
 
 
 def test_an_autoencoder_keeps_its_inputs(capsys):
@@ -110,7 +119,7 @@ def test_it_adds_little_where_the_user_augments(place):
 def test_noise_spares_codes_masks_lengths_and_padding():
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(700, 12, generator=generator)
-    inputs[:, 0] = torch.randint(40, [700], generator=generator)
+    inputs[:, 0] = torch.randint(40, [700], generator=generator) / 39
     inputs[:, 1] = (inputs[:, 1] > 0) * 1.7 - 0.3
     inputs[::2, 2] = 0
     labels = (inputs[:, 3] + 2 * torch.randn(700, generator=generator) > 0).long()
