@@ -40,12 +40,8 @@ class RuleRunner:
             if index == comparable_from:
                 self.forget_earlier()
             self._append(recorded.check_at(index))
-            if not self.history.is_finite_at(-1):
-                continue
-            if isinstance(self._rule, Rule):
-                self._rule.recall(self._seen, self._rest_of(plan))
-            else:
-                self._rule(self._seen)
+            if self.history.is_finite_at(-1):
+                self._show(plan)
 
     def forget_earlier(self) -> None:
         """The checks so far are not comparable with those to come."""
@@ -54,8 +50,11 @@ class RuleRunner:
         if isinstance(self._rule, Forecast):
             self._start_rule()
 
-    def add(self, check: Check, plan: Plan) -> str | None:
-        """Record the next check, and give the reason to stop after it, if there is one."""
+    def add(self, check: Check, plan: Plan, must_wait: bool = False) -> str | None:
+        """Record the next check, and give the reason to stop after it, if there is one.
+
+        With ``must_wait``, only a value that is not finite can be one.
+        """
         history = self.history
         if self._ends_warmup_behind(check):
             self.forget_earlier()
@@ -66,6 +65,9 @@ class RuleRunner:
             if math.isfinite(check.val):
                 return "the loss is not finite"
             return f"{history.name} is not finite ({check.val})"
+        if must_wait:
+            self._show(plan)
+            return None
         if isinstance(self._rule, Rule):
             answer: bool | str | None = self._rule.reason_to_stop(self._seen, self._rest_of(plan))
         else:
@@ -73,6 +75,13 @@ class RuleRunner:
         if not answer or len(history) <= self._warmup:
             return None
         return answer if isinstance(answer, str) else f"{describe_rule(self._rule)} said to stop"
+
+    def _show(self, plan: Plan) -> None:
+        """Let the rule see the latest check, with no use for its answer."""
+        if isinstance(self._rule, Rule):
+            self._rule.recall(self._seen, self._rest_of(plan))
+        else:
+            self._rule(self._seen)
 
     def _ends_warmup_behind(self, check: Check) -> bool:
         """Whether this is a finite check after the warm-up, and the best still lies inside it."""

@@ -30,7 +30,7 @@ class Calibration(NamedTuple):
 
     factor: float = 1.0
     gain: float = 0.0
-    score: float = math.nan
+    score: float = 0.0
 
     @property
     def is_kept(self) -> bool:

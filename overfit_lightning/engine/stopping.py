@@ -138,9 +138,9 @@ class Stopping(WatchingPart):
             self._runner.forget_earlier()
         while self._other_plans and not self.plan.table.allows(len(history), check.rate):
             self.plan = self._other_plans.pop(0)
-        reason = self._runner.add(check, self.plan)
+        reason = self._runner.add(check, self.plan, must_wait)
         # A user's rule might consult a clock or a random number.
-        reason = ranks.of_first_rank(self.host, None if must_wait and check.is_finite else reason)
+        reason = ranks.of_first_rank(self.host, reason)
         if is_best := history.best_index == len(history) - 1:
             self._sparsity = pruned
         self.held_reason = reason

@@ -144,12 +144,15 @@ class Snapshot:
             else:
                 self._note(item)
 
-    def _walk_variables(self) -> None:
+    def _walk_variables(self, is_deep: bool = True) -> None:
         while waiting := [x for key, x in self._namespaces.items() if key not in self._seen]:
             for namespace in waiting:
                 self._seen[id(namespace)] = namespace
                 self._note_variables(namespace)
-            self._walk(self._todo, among_data=True)
+            if is_deep:
+                self._walk(self._todo, among_data=True)
+            else:
+                self._bulk += {id(x): x for x in self._todo if id(x) not in self._seen}.values()
 
     def _walk_bulk(self) -> None:
         for item in self._bulk:
@@ -164,13 +167,20 @@ class Snapshot:
                 self._walk(self._todo, among_data=True)
 
     def _walk_other_modules(self) -> None:
-        """Only an import inside a function leads here, so bulk and code get no closer look."""
+        """Only an import inside a function leads here, so bulk and code get no closer look.
+
+        Nor does anything else, once a snapshot has found all of it unchanged.
+        """
         modules = filter(None, map(sys.modules.get, kinds.users_modules()))
         self._namespaces |= {id(vars(module)): vars(module) for module in modules}
         self._bulk, self._within, self._follows_code = [], None, False
-        self._walk_variables()
+        first, key = len(self._restorers), id(sys.modules)
+        is_idle = key in self._was_idle and key not in self._busy
+        self._walk_variables(is_deep=not is_idle)
         for item in self._bulk:
             self._note_surface(item)
+        self._restorers[first:] = [(restore, key) for restore, _ in self._restorers[first:]]
+        self._idle[key] = sys.modules
 
     def _is_bulk(self, item: Any, among_data: bool) -> bool:
         cls: Any = type(item)

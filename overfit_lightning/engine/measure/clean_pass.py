@@ -56,6 +56,7 @@ class SampleSource:
         # A step may talk to the other ranks, so all take the same number.
         self._length = min(ranks.gather(host, self._sample.length))
         self._drawn_for, self._source = drawn_for, source  # held, so that its id stays its own
+        self._is_outdated()  # the first look is the one that later ones are compared with
 
     def __iter__(self) -> Iterator[Batch]:
         assert self._drawn_for is not None

@@ -23,7 +23,7 @@ from overfit_lightning.engine.weights.samples import is_dense, same_values
 
 MIN_ROWS, MAX_ROWS = 512, 4096
 _SHARE_OF_TRAINING = 0.02
-_MIN_BATCH_LIMIT = 16
+_MIN_BATCH_LIMIT, _ROWS_READ_AGAIN = 16, 64
 _MAX_KEPT_BYTES = 2**28
 _WHOLE_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
@@ -49,18 +49,27 @@ class TrainSample:
         if not kept:
             raise NotIsolatedError("the training sample is empty")
         self._kept, self.length = kept, len(kept)
+        self._start: list[Tensor] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         # Steps may edit a batch in place.
         return read_aside(self._loader) if self._kept is None else map(copied, self._kept)
 
     def is_outdated(self) -> bool:
-        """Whether the first batch now reads otherwise, as after relabelling or resizing."""
+        """Whether the first rows now read otherwise, as after relabelling or resizing."""
         if self._kept is None:
             return False
-        with closing(read_aside(self._loader)) as batches:
-            now, then = _tensors_in(next(batches)), _tensors_in(self._kept[0])
-        return len(now) != len(then) or not all(map(same_values, now, then))
+        now, then = self._read_start(), self._start or []
+        self._start, is_first = now, self._start is None
+        return not is_first and (len(now) != len(then) or not all(map(same_values, now, then)))
+
+    def _read_start(self) -> list[Tensor]:
+        loader = self._loader
+        if isinstance(loader, DataLoader) and isinstance(groups := loader.batch_sampler, list):
+            few = [groups[0][:_ROWS_READ_AGAIN]]
+            loader = DataLoader(loader.dataset, batch_sampler=few, collate_fn=loader.collate_fn)
+        with closing(read_aside(loader)) as batches:
+            return _tensors_in(next(batches))
 
 
 def read_aside(loader: Iterable[Any]) -> Generator[Any, None, None]:
