@@ -50,18 +50,21 @@ class Calibrator:
         """Scale the head if that lowers ``loss`` and harms no score."""
         if (factor := self._best_factor(loss)) is None:
             return Calibration()
-        before, left_before = self._validate()
         with self._scaled(factor):
             after, left_after = self._validate()
+        best, new = stopper.best_value or 0, self._value(after, loss)
+        if new is None or (loss == stopper.name and not self._pays(factor, best, new)):
+            return Calibration()
+        before, left_before = self._validate()
         # Validation may keep a threshold, say, which would no longer match the weights.
         if any(ranks.gather(self._host, bool(differences(left_before, left_after)))):
             return Calibration()
-        old, new = (self._value(x, loss) for x in (before, after))
+        old = self._value(before, loss)
         was, score = (self._value(x, stopper.name) for x in (before, after))
-        if old is None or new is None or was is None or score is None:
+        if old is None or was is None or score is None:
             return Calibration()
-        repeats = math.isclose(was, stopper.best_value or 0, rel_tol=_ROUNDING)
-        pays = 0 < new + self._charge(factor, old) < (1 - _WORTH_IT) * old
+        repeats = math.isclose(was, best, rel_tol=_ROUNDING)
+        pays = self._pays(factor, old, new)
         if not (repeats and pays) or stopper.sign * (score - was) > 0 or self._harms(before, after):
             return Calibration()
         self._scale(factor)
@@ -82,7 +85,7 @@ class Calibrator:
 
         low, high = loss_at(1 / _PROBE), loss_at(_PROBE)
         slope, bend = (high - low) / 2, max(high + low - 2 * middle, 1e-6 * middle)
-        if not slope**2 / (2 * bend) > _WORTH_IT / 2 * middle:
+        if not slope**2 / (2 * bend) > _WORTH_IT * middle:
             return None
         least, most = math.log(_LOWEST, _PROBE), math.log(_HIGHEST, _PROBE)
         return round(_PROBE ** min(max(-slope / bend, least), most), 3)
@@ -99,6 +102,9 @@ class Calibrator:
     def _counted(self, batch: Any) -> Any:
         self._rows += rows_in(batch)
         return batch
+
+    def _pays(self, factor: float, old: float, new: float) -> bool:
+        return 0 < new + self._charge(factor, old) < (1 - _WORTH_IT) * old
 
     def _charge(self, factor: float, loss: float) -> float:
         return max(factor - 1, 0) * min(_UNSEEN_MARGIN / max(self._rows, 1), loss / 2)

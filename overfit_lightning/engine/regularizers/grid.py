@@ -48,10 +48,10 @@ class Grid(NamedTuple):
         rows = read(down[:, None], across, draws[0], self.height)
         return (rows * self.width + read(across, down[:, None], draws[1], self.width)).flatten(1)
 
-    def unmoved(self, *, is_mirrored: bool = False) -> Tensor:
-        """The map that moves nothing, or that only swaps left and right."""
+    def mirror(self) -> Tensor:
+        """The one map that swaps left and right."""
         positions = torch.arange(self.height * self.width, device="cpu").view(self.height, -1)
-        return (positions.flip(1) if is_mirrored else positions).view(1, -1)
+        return positions.flip(1).view(1, -1)
 
     def moved(self, inputs: Tensor, maps: Tensor) -> Tensor:
         """By one map for each row, or one for all."""

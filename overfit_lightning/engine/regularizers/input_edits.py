@@ -54,12 +54,18 @@ class Moves(InputEdit):
         grid = self.grid
         assert grid is not None
         if self._maps is None or self._maps.device != inputs.device:
-            maps = grid.unmoved(is_mirrored=True) if self._mirrors else grid.maps()
-            self._maps = torch.cat([maps, grid.unmoved()]).to(inputs.device)
-        # A draw above the strength falls on the last map, which moves nothing.
-        last, draws = len(self._maps) - 1, torch.rand(len(inputs), device=inputs.device)
-        chosen = draws.mul_(last / strength).clamp_(max=last).long()
-        return grid.moved(inputs, self._maps.index_select(0, chosen))
+            self._maps = (grid.mirror() if self._mirrors else grid.maps()).to(inputs.device)
+        rows, edited = len(inputs), inputs.clone()
+        maps = self._maps.expand(rows, -1) if self._mirrors else self._maps
+        # A run of rows gets a run of maps. Picking each at random would cost more than the move.
+        draws = torch.rand(3, dtype=torch.float64, device="cpu").tolist()
+        row, first = int(draws[0] * rows), int(draws[1] * len(maps))
+        left = int(strength * rows + draws[2])
+        while count := min(left, rows - row, len(maps) - first):
+            run = slice(row, row + count)
+            edited[run] = grid.moved(inputs[run], maps[first : first + count])
+            row, first, left = run.stop % rows, (first + count) % len(maps), left - count
+        return edited
 
 
 class ScaledNoise(InputEdit):

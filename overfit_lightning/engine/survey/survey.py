@@ -184,7 +184,7 @@ class Survey:
         if (target := ranks.of_first_rank(self._host, _target_of(rows, grid))) is None:
             return "the batch may hold positions, masks or lengths"
         if move == "flips":
-            maps = [grid.unmoved(is_mirrored=True)]
+            maps = [grid.mirror()]
         else:
             every, count = grid.maps(only_shifts=True), len(rows.inputs)
             maps = list(

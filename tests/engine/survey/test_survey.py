@@ -152,7 +152,7 @@ def test_the_layout_is_read_off_the_values(inputs, grid):
 
 def test_a_grid_moves_all_channels_alike():
     grid, images = Grid(2, 6, 8, 3), torch.rand(5, 2, 6, 8, 3)
-    assert torch.equal(grid.moved(images, grid.unmoved(is_mirrored=True)), images.flip(3))
+    assert torch.equal(grid.moved(images, grid.mirror()), images.flip(3))
     positions = torch.arange(48).view(1, 1, 6, 8, 1).expand(5, 2, -1, -1, 3)
     moved = grid.moved(positions, grid.maps()[:5])
     assert torch.equal(moved, grid.maps()[:5].view(5, 1, 6, 8, 1).expand_as(moved))
