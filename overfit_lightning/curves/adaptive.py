@@ -18,9 +18,11 @@ _PRESSURE_GAIN, _MAX_PUSH, _RELIEF = 8.0, 0.03, 0.75
 _SOLVED = 0.05
 _HARM, _BACK_OFF, _RECOVERY = 0.01, 0.85, 1.03
 _DECAY, _SPARSITY, _SPARSITY_ON_A_GRID, _EMBEDDING_DECAY = 0.1, 0.1, 0.03, 0.15
-_SHIFTS, _FLIPS, _BESIDE_AUGMENTATION = 0.85, 0.5, 0.25
+_SHIFTS, _FLIPS, _BESIDE_AUGMENTATION = 1.0, 0.5, 0.25
 # Dropout and input noise may add these shares of the gap to the loss.
 _DROPOUT_ALLOWED, _NOISE_ALLOWED, _DROPOUT_EXCESSIVE, _LEAST_RISE = 0.3, 0.1, 2.5, 0.01
+# In a classifier, dropout may always add this share of the first loss.
+_FOR_MARGINS = 0.03
 _LEAST_DROPOUT, _MAX_DROPOUT_MOVE, _BLIND_DROPOUT = 0.01, 0.2, 0.3
 _LEAST_NOISE, _MAX_NOISE = 0.1, 0.6
 # Measuring a rise costs a pass, so it is done again only when the run has grown by this factor,
@@ -32,7 +34,7 @@ _NOTABLE_MOVE, _PERIODS_TO_ACT, _FIRST_PERIODS = 0.2, 12, 3
 _FADE = 0.2
 # Moves slow learning down. They get their full share if the time left is this many times the
 # time in which the gap opened, and are dropped once their trust is this low.
-_TIME_FOR_MOVES, _LEAST_TRUST, _LEAST_MOVES = 12, 0.3, 0.05
+_TIME_FOR_MOVES, _LEAST_TRUST, _LEAST_MOVES = 8, 0.3, 0.05
 
 
 @dataclass
@@ -75,6 +77,8 @@ class Feedback(NamedTuple):
         noisy_rate: The one that ``noisy`` was measured at.
         is_confirmed: ``train`` is known to be of the rows that train, and of their labels.
         left: The share of the planned run that is still to come, or 1 if that is not known.
+        is_classifier: The model is known to be one.
+        moves_help: Shifts or flips are known not only to keep the label, but to help predict it.
     """
 
     periods: float
@@ -86,6 +90,8 @@ class Feedback(NamedTuple):
     noisy_rate: float = 0.0
     is_confirmed: bool = True
     left: float = 1.0
+    is_classifier: bool = False
+    moves_help: bool = False
 
 
 @dataclass
@@ -229,7 +235,7 @@ class Controller:
         )
         self.opened = max(self.opened, _level_for(excess))
         time_left = min(feedback.left / max(1 - feedback.left, 1e-9) / _TIME_FOR_MOVES, 1.0)
-        for_moves = _level_for(min(excess, gap)) * time_left
+        for_moves = _level_for(min(excess, gap)) * (1.0 if feedback.moves_help else time_left)
         if for_moves >= _LEAST_MOVES:
             self.opened_for_moves = max(self.opened_for_moves, for_moves)
         self.level, self.excess = max(self.opened, self.pressure), excess * size
@@ -315,7 +321,9 @@ class Controller:
         if rise is None:
             dropout = _BLIND_DROPOUT * level
         else:
-            odds = _DROPOUT_ALLOWED * excess * level / rise
+            # Under dropout a classifier widens its margins, however low its loss already is.
+            margin = _FOR_MARGINS * feedback.is_classifier * abs(self.first_val or 0) / self._size
+            odds = max(_DROPOUT_ALLOWED * excess, margin) * level / rise
             dropout = odds / (1 + odds)
         highest = max(feedback.rate, self.dropout) + _MAX_DROPOUT_MOVE * feedback.periods
         dropout = min(dropout, self.dropout_cap(policy), highest)

@@ -1,4 +1,4 @@
-"""Trains one network twice, without and with the callbacks, and sets the results side by side."""
+"""Trains one network twice, with stock early stopping and with guard(), and compares the two."""
 
 import logging
 import shlex
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import lightning as L
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import disable_possible_user_warnings
 from rich.console import Console
@@ -54,15 +55,16 @@ def compare(data: DigitsDataModule, model: str, epochs: int, seed: int, log_dir:
         start = time.perf_counter()
         trainer.fit(module, datamodule=data)
         seconds = time.perf_counter() - start
-        [test] = trainer.test(module, datamodule=data, verbose=False)
+        [test] = trainer.test(ckpt_path="best", datamodule=data, verbose=False)
         trained = len(monitor.history)
         return Outcome(test["test_loss"], test["test_acc"], trained, seconds, monitor.diagnosis)
 
     console.print(f"{model.upper()} on {len(data.splits['train']):,} images of {data.name}")
-    console.rule("1. Without the callbacks (a monitor only watches)")
-    plain = train("without", guard(regularizer=False, averaging=False, stopper=False))
+    console.rule("1. With EarlyStopping(patience=10) and its best checkpoint")
+    stock = [EarlyStopping("val_loss", patience=10), ModelCheckpoint(monitor="val_loss")]
+    plain = train("early_stopping", [*stock, GapMonitor(verbose=False)])
     console.rule("2. With callbacks=ol.guard()")
-    guarded = train("with", guard())
+    guarded = train("guard", guard())
     console.print(_table(plain, guarded))
     command = f"tensorboard --logdir {shlex.quote(str(log_dir))}"
     console.print(f"See the curves with: {command}", soft_wrap=True)
@@ -74,7 +76,7 @@ def _table(*outcomes: Outcome) -> Table:
             return "not seen"
         return f"after epoch {diagnosis.best_epoch}"
 
-    table = Table("", "Without callbacks", "With guard()")
+    table = Table("", "Early stopping", "guard()")
     table.add_row("Test loss", *(f"{run.test_loss:.3f}" for run in outcomes))
     table.add_row("Test accuracy", *(f"{run.test_accuracy:.1%}" for run in outcomes))
     table.add_row("Epochs trained", *(str(run.epochs) for run in outcomes))

@@ -264,6 +264,8 @@ class Adaptation(MeasuringPart):
             self._noisy_rate,
             is_confirmed=bool(measured) and measured[0].audit.is_confirmed,
             left=1 - self.host.steps_done / planned if planned else 1.0,
+            moves_help=self._found.moves_help,
+            is_classifier=self._found.head is not None,
         )
 
     def _as_loss(self, score: float | None) -> float | None:

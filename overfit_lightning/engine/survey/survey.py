@@ -40,6 +40,7 @@ class Findings:
         places: ``None`` until the model and the batches have been looked at.
         head: The layer that gives the logits of a classifier.
         is_augmented: The user's own code augments. ``None`` until an edit is first wanted.
+        moves_help: Moved copies made the neighbours better predictors.
         safe: The edits that may be used.
         dropped: The reason for each edit that was considered and may not.
     """
@@ -47,6 +48,7 @@ class Findings:
     places: Places | None = None
     head: str | None = None
     is_augmented: bool | None = None
+    moves_help: bool = False
     safe: list[str] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
 
@@ -200,6 +202,7 @@ class Survey:
         if found.hurts and not found.is_harmless:
             return _CHANGES_TARGETS
         # An image keeps its class under a small shift. Otherwise that has to be shown to help.
+        self._found.moves_help |= found.helps
         is_natural = move == "shifts" and grid.is_image and has_classes
         if found.helps or (is_natural and found.is_harmless):
             return None

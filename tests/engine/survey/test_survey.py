@@ -113,7 +113,7 @@ def test_it_adds_little_where_the_user_augments(place):
     module = {"step": InTheStep, "transfer": AfterTransfer}.get(place, Plain)
     own = [ol.Augment(jitter)] * (place == "callback")
     fitted((IMAGES, LABELS), regularizer, *own, module=module, data=(train, val), max_epochs=40)
-    assert 0 < highest(regularizer, "shifts") <= 0.85 / 4
+    assert 0 < highest(regularizer, "shifts") <= 0.25
 
 
 def test_noise_spares_codes_masks_lengths_and_padding():
