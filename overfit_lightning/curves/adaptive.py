@@ -7,17 +7,17 @@ from typing import NamedTuple
 from overfit_lightning.curves.arguments import require_choice, require_metric_name, require_number
 from overfit_lightning.curves.easing import EASED, Easing
 from overfit_lightning.curves.names import Mode
-from overfit_lightning.curves.strengths import MAX_COEFFICIENT, MAX_SPARSITY_COEFFICIENT, Strengths
+from overfit_lightning.curves.strengths import MAX_COEFFICIENT, Strengths
 
 # Gaps, changes and noise are shares of the validation loss. Time is in periods, usually epochs.
 _HARMLESS_GAP, _GAP_PER_LEVEL, _UNDERFIT_GAP, _MAX_OFFSET = 0.03, 0.1, 0.04, 0.1
 # Validation should gain at least this share of what training gains.
 _TRANSFER = 0.3
-_PRESSURE_GAIN, _MAX_PUSH, _RELIEF = 8.0, 0.03, 0.75
+_PRESSURE_GAIN, _MAX_PUSH, _RELIEF = 12.0, 0.03, 0.75
 # Below this share of the first loss, what is left is mostly a lack of confidence.
 _SOLVED = 0.05
 _HARM, _BACK_OFF, _RECOVERY = 0.01, 0.85, 1.03
-_DECAY, _SPARSITY, _SPARSITY_ON_A_GRID, _EMBEDDING_DECAY = 0.1, 0.1, 0.03, 0.15
+_DECAY, _SPARSITY, _SPARSITY_ON_A_GRID, _EMBEDDING_DECAY = 0.3, 0.1, 0.03, 0.15
 _SHIFTS, _FLIPS, _BESIDE_AUGMENTATION = 1.0, 0.5, 0.25
 # Dropout and input noise may add these shares of the gap to the loss.
 _DROPOUT_ALLOWED, _NOISE_ALLOWED, _DROPOUT_EXCESSIVE, _LEAST_RISE = 0.3, 0.1, 2.5, 0.01
@@ -187,8 +187,8 @@ class Controller:
         ``is_grid`` says that the inputs are images or signals.
         """
 
-        def share(per_epoch: float, level: float, coefficient: float = MAX_COEFFICIENT) -> float:
-            most = min(per_epoch * policy.strength, coefficient * pace)
+        def share(per_epoch: float, level: float) -> float:
+            most = min(per_epoch * policy.strength, MAX_COEFFICIENT * pace)
             return min(most * level * self.share, 1.0)
 
         layers = 0.0 if self.gentle else self.level
@@ -198,8 +198,8 @@ class Controller:
         return Strengths(
             dropout=self.dropout,
             own_dropout=self.own_dropout,
-            decay=share(_DECAY * (_GENTLE_DECAY if self.gentle else 1), self.pressure),
-            sparsity=share(sparsity, layers * (1 + self.pressure), MAX_SPARSITY_COEFFICIENT),
+            decay=share(_DECAY, self.pressure * (_GENTLE_DECAY if self.gentle else 1)),
+            sparsity=share(sparsity, layers * (1 + self.pressure)),
             embedding_decay=share(_EMBEDDING_DECAY, layers),
             noise=self._noise_for(self.input_rise and self.input_rise / edits),
             shifts=_SHIFTS * moves,

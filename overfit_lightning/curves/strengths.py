@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 
 from overfit_lightning.curves.arguments import require_number
 
-# Ceilings on a step's share per unit of learning rate, which keep a low rate from being swamped.
-MAX_COEFFICIENT, MAX_SPARSITY_COEFFICIENT = 3.0, 6.0
+# A ceiling on a step's decay per unit of learning rate, which keeps a low rate from being swamped.
+MAX_COEFFICIENT = 10.0
 
 
 @dataclass(frozen=True)

@@ -142,17 +142,24 @@ def main():
     }
     bare = quiet | {"logger": False, "enable_checkpointing": False}
     trainers = {"default": quiet | {"enable_checkpointing": True}, "bare": bare}
-    tasks = [(DigitsDataModule(), 20), (DigitsDataModule("fashion", arguments.fashion), 4)]
+    tasks = [
+        (DigitsDataModule(), 20),
+        (DigitsDataModule(train_size=1000), 20),
+        (DigitsDataModule("fashion", arguments.fashion), 4),
+    ]
     for data, _ in tasks:
         data.prepare_data()
         data.setup()
     print("Lasting copies of the weights:", lasting_copies(tasks[0][0], bare))
     race(tasks[0][0], 8, 1, trainers["default"], CONTENDERS | OTHERS)  # for the first imports
     for (data, epochs), hidden, label in product(tasks, [(512, 512), (128,)], trainers):
-        contenders = CONTENDERS | (OTHERS if data.name == "mnist5k" else {})
+        contenders = CONTENDERS | (OTHERS if data is tasks[0][0] else {})
         seconds = race(data, hidden, epochs, trainers[label], contenders)
         plain = seconds.pop("plain")
-        print(f"{data.name}, {epochs} epochs, hidden {hidden}, {label} Trainer: {plain:.1f} s")
+        rows = len(data.splits["train"])
+        print(
+            f"{rows} of {data.name}, {epochs} epochs, hidden {hidden}, {label} Trainer: {plain:.1f} s"
+        )
         for name, taken in seconds.items():
             print(f"  {name:<32}{taken / plain - 1:+.1%}", flush=True)
 

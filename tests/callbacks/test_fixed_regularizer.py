@@ -141,5 +141,5 @@ def test_settings_that_cannot_act_are_refused(arguments, message):
 
 
 def test_a_decay_that_the_learning_rate_cannot_bear_is_held_back_aloud():
-    with pytest.warns(ol.OverfitWarning, match="decay is held to 0.048"):
+    with pytest.warns(ol.OverfitWarning, match="decay is held to 0.12"):
         fitted(DIGITS, ol.FixedRegularizer(decay=0.5), max_epochs=1)

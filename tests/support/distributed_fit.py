@@ -6,10 +6,11 @@ import sys
 import lightning as L
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, DistributedSampler
 
 import overfit_lightning as ol
-from tests.support import sharded_fit
+from tests.support import pictures, sharded_fit
 from tests.support.tiny import Net, Stream, Witness, dataset, make_trainer, weights_of
 
 
@@ -149,6 +150,20 @@ class PenaltyInLoss(Net):
         return self.loss(batch) + 0.1 * sum(self.net[at].weight.square().sum() for at in (0, 4))
 
 
+def agree_on_edits_and_calibration():
+    class Shy(pictures.Plain):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0]), batch[1], label_smoothing=0.3 * self.training)
+
+    _, regularizer, _, stopper = callbacks = ol.guard()
+    options = {"module": Shy, "strategy": "ddp", "devices": 2, "max_epochs": 24}
+    model = pictures.fitted(pictures.digits()[:2], *callbacks, **options)
+    assert regularizer.settings.keys() >= {"dropout_before", "sparsity", "shifts"}
+    assert stopper.best_score < min(stopper.history.val)
+    own = regularizer.moves, stopper.best_score, [x.tolist() for x in model.parameters()]
+    assert model.trainer.strategy.broadcast(own) == own
+
+
 def by_subprocess():
     run("ddp", "disagreeing", Disagreeing(script=[], weight_decay=0))
     run("ddp", "watched", Net())
@@ -156,6 +171,7 @@ def by_subprocess():
     run_guarded("ddp", "uneven", Uneven())
     run_guarded("ddp", "empty", NothingOnOneRank())
     compare_penalties("ddp")
+    agree_on_edits_and_calibration()
     marked = torch.utils.data.TensorDataset(*dataset(32).tensors, torch.zeros(32))
     run("ddp", "rejecting", RejectsOnOneRank(), marked)
     if hasattr(torch.cpu.Stream, "record_event"):  # older releases run FSDP2 only on a GPU

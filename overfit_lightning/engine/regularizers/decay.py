@@ -23,8 +23,6 @@ class Decay(GroupRegularizer):
     Biases and norms are spared, and the optimiser's own decay goes on as it was built.
     """
 
-    _max_coefficient = MAX_COEFFICIENT
-
     def __init__(self, choice: GroupChoice) -> None:
         super().__init__(choice)
         self._peaks: dict[str, float] = {}
@@ -48,7 +46,7 @@ class Decay(GroupRegularizer):
 
     @property
     def greatest_share(self) -> float:
-        return self._max_coefficient * self.peak_rate
+        return MAX_COEFFICIENT * self.peak_rate
 
     @property
     def added(self) -> float:
@@ -146,7 +144,7 @@ class Decay(GroupRegularizer):
 
     def _coefficient(self, name: str) -> float:
         peak = self._peaks.get(name) or 1.0
-        return min((self.strength or 0.0) / peak, self._max_coefficient)
+        return min((self.strength or 0.0) / peak, MAX_COEFFICIENT)
 
     def _share(self, name: str) -> float:
         rate, peak = self._groups[name].group.get("lr"), self._peaks[name]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overfit_lightning.curves.strengths import MAX_SPARSITY_COEFFICIENT
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.layers import layers_by_name
 from overfit_lightning.engine.regularizers.decay import Decay
@@ -55,7 +54,7 @@ class EmbeddingDecay(LayerDecay):
 class Sparsity(LayerDecay):
     """Moves each weight of one layer a fixed step towards zero, as the lasso does."""
 
-    name, _max_coefficient = "sparsity", MAX_SPARSITY_COEFFICIENT
+    name = "sparsity"
 
     def __init__(self, general: Decay) -> None:
         super().__init__(general)

@@ -20,7 +20,7 @@ from overfit_lightning.engine.regularizers.layer_decay import EmbeddingDecay, Sp
 from overfit_lightning.engine.regularizers.parameter_groups import GroupChoice
 from overfit_lightning.engine.regularizers.regularizer import Regularizer
 
-_MAX_SHARE_PER_STEP = 0.012
+_MAX_SHARE_PER_STEP = 0.03
 
 
 @dataclass(frozen=True)
