@@ -11,6 +11,7 @@ import numpy as np
 from overfit_lightning.curves import names
 from overfit_lightning.curves.adaptive import Adaptive, Controller, Feedback
 from overfit_lightning.curves.advice import Circumstances
+from overfit_lightning.curves.diagnosis import as_block
 from overfit_lightning.curves.easing import Easing
 from overfit_lightning.curves.history import History, as_loss
 from overfit_lightning.curves.strengths import Strengths
@@ -179,8 +180,7 @@ class Adaptation(MeasuringPart):
             lines["Tried"] = tried
         if self._reach and (arguments := self.fixed_arguments()):
             lines["To repeat"] = settled.as_code(arguments, self.host.run_length(), ending.step)
-        summary = "\n\n".join(f"{label} {text}" for label, text in lines.items())
-        self.host.output.write_text(f"adaptive/{self._tag}_summary", summary)
+        self.host.output.write_text(f"adaptive/{self._tag}_summary", as_block(lines.items()))
         return lines
 
     def fixed_arguments(self) -> dict[str, Any]:

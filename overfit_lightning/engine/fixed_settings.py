@@ -39,7 +39,7 @@ class FixedSettings(Part):
                 hint = " Name layers in `dropout_before` to add some." * (name == "dropout")
                 raise ValueError(f"{self.label}: {name} has nothing to act on here.{hint}")
             if (most := getattr(acting, name)) < _ROUNDED * asked:
-                self.warn(f"{name} is held to {most:.2g}, the most that this learning rate allows.")
+                self.warn(f"{name} is held to {most:.2g}, the most that an epoch's steps can bear.")
 
     def introduce(self) -> None:
         for edit in self.regularizers:

@@ -157,9 +157,7 @@ def main():
         seconds = race(data, hidden, epochs, trainers[label], contenders)
         plain = seconds.pop("plain")
         rows = len(data.splits["train"])
-        print(
-            f"{rows} of {data.name}, {epochs} epochs, hidden {hidden}, {label} Trainer: {plain:.1f} s"
-        )
+        print(f"{rows} of {data.name}, hidden {hidden}, {label} Trainer: {plain:.1f} s")
         for name, taken in seconds.items():
             print(f"  {name:<32}{taken / plain - 1:+.1%}", flush=True)
 

@@ -117,7 +117,7 @@ def test_how_often_validation_runs_hardly_matters():
     for options in ({}, {"val_check_interval": 1}, {"check_val_every_n_epoch": 3}):
         train, val = regression_data(160, 0.6)
         data = DataLoader(train.dataset, 32), val
-        regularizer = ol.AutoRegularizer(dropout=False)
+        regularizer = ol.AutoRegularizer(dropout=False, noise=False)
         final_loss(Regressor(ADAMW), regularizer, data=data, max_epochs=30, **options)
         runs.append(regularizer.moves)
     assert runs[1] == runs[0]

@@ -56,7 +56,7 @@ def check_decay(scheduler, witness, module, key, tolerance):
 def check_regularizer(regularizer, witness, module, key, tolerance):
     assert (witness.dropouts[0], witness.decays[0][0]) == (0.2, 0.01)
     assert len(regularizer.moves) >= min(len(witness.logged), 3)
-    assert regularizer.moves[-1]["weight_decay"] > 0.01
+    assert max(move["sparsity"] for move in regularizer.moves) > 0
 
 
 def check_fixed(regularizer, witness, module, key, tolerance):
@@ -116,9 +116,7 @@ CASES = {
         check_regularizer,
     ),
     "FixedRegularizer": (
-        lambda: ol.FixedRegularizer(
-            dropout=0.4, include="net.*", sparsity=0.05, first_layer="net.0"
-        ),
+        lambda: ol.FixedRegularizer(dropout=0.4, decay=0.02, include="net.*"),
         lambda: ol.FixedRegularizer(dropout=0.3, include="spare"),
         check_fixed,
     ),

@@ -95,7 +95,7 @@ def test_steers_on_the_score_if_there_is_no_loss():
 
     callbacks = ol.guard("val_acc")
     fit(AccuracyOnly(), *callbacks, max_epochs=12)
-    assert callbacks[1].moves[-1]["weight_decay"] > 0.01
+    assert callbacks[1].moves[-1]["sparsity"] > 0
 
 
 def test_the_stopper_waits_for_a_move_to_take_effect():

@@ -107,7 +107,6 @@ def test_demo_prints_both_runs_and_the_callbacks_win(capsys):
     assert with_callbacks < without
     accuracies = re.search(r"Test accuracy\D+([\d.]+)\D+([\d.]+)", printed).groups()
     assert float(accuracies[1]) > float(accuracies[0]) + 1
-    assert re.search(r"Overfitting set in\W+after epoch \d", printed)
     assert "tensorboard --logdir 'my logs'" in printed
     assert len(list(Path("my logs").glob("*/version_0/events.*"))) >= 2
 

@@ -45,7 +45,7 @@ def test_guard(device, precision, fused):
     clean = [evaluate(weights, dataset(32))[0] for weights in witness.scored]
     assert monitor.history.train == pytest.approx(clean, rel=0.05)
     assert clean[-1] < 0.9 * clean[0]
-    assert regularizer.moves[-1]["weight_decay"] > 0
+    assert regularizer.moves[-1]["sparsity"] > 0
     assert same_weights(module, witness.scored[stopper.best_epoch])
 
 

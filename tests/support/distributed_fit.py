@@ -131,9 +131,10 @@ def run(strategy, label, module, train=None, watch=True):
 
 def run_guarded(strategy, label, module):
     L.seed_everything(0)  # which reaches spawned processes too
+    guard = ol.guard(regularizer=ol.AutoRegularizer(calibrate=False))
     extras = ol.WeightPenalty(1e-3, exact_zeros=True), ol.Mixup(), ol.InputNoise()
     module.train_dataloader = functools.partial(DataLoader, dataset(32), 4)
-    fit_and_report(strategy, label, module, [*ol.guard(), *extras], max_epochs=8)
+    fit_and_report(strategy, label, module, [*guard, *extras], max_epochs=8)
 
 
 def compare_penalties(strategy):

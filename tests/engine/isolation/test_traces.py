@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import overfit_lightning as ol
+from overfit_lightning.engine.isolation.snapshot import Snapshot
 from tests.support.tiny import Net, dataset, loaders, make_trainer
 
 TRAINING_ROWS = set(dataset(32).tensors[0][:, 0].tolist())
@@ -134,3 +135,12 @@ def test_a_queue_gets_no_training_row():
 def test_nothing_is_printed_for_training_rows(capsys):
     fit_with(lambda _, rows: print(*rows), ol.Guard(verbose=False))
     assert not TRAINING_ROWS & set(map(float, capsys.readouterr().out.split()))
+
+
+def test_many_small_records_are_walked_only_until_they_are_found_unchanged(monkeypatch):
+    records = {run: [{"loss": 1.0} for _ in range(100)] for run in range(100)}
+    monkeypatch.setitem(globals(), "RECORDS", records)
+    first = Snapshot([Collector()])
+    with first.restoring():
+        pass
+    assert len(Snapshot([Collector()], earlier=first)._restorers) < len(first._restorers) - 10_000
