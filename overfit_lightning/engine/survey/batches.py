@@ -15,6 +15,7 @@ from overfit_lightning.engine.measure.train_sample import one_batch_twice
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
 from overfit_lightning.engine.regularizers.batch_edit import Key, guess_key, items_of
 from overfit_lightning.engine.regularizers.dropout_layers import is_plain
+from overfit_lightning.engine.regularizers.grid import Grid
 from overfit_lightning.engine.survey.anatomy import calls_of_weighted_layers
 from overfit_lightning.engine.weights.samples import same_values
 
@@ -57,6 +58,20 @@ def rows_of(sample: ValidationSample) -> Rows | None:
     inputs = columns[key][: 2 * _ROWS]
     is_usable = others and inputs.ndim > 1 and len(inputs) >= _LEAST_ROWS
     return Rows(key, inputs, others, forms[0]) if is_usable else None
+
+
+def target_of(rows: Rows, grid: Grid) -> Key | None:
+    """The one tensor beside the inputs, if it is no map of them. Images may have numbers too."""
+
+    def are_numbers(values: Tensor) -> bool:
+        is_whole = values.ndim == 1 and not values.is_floating_point()
+        return grid.is_image and is_whole and len(values.unique()) == len(values)
+
+    keys = [key for key, x in rows.others.items() if not are_numbers(x)]
+    if len(keys) != 1:
+        return None
+    target, sides = rows.others[keys[0]], {grid.height, grid.width, grid.height * grid.width} - {1}
+    return None if target.ndim > 2 or target[0].numel() in sides else keys[0]
 
 
 def form_of(batch: Any) -> Form:

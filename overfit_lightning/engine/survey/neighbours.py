@@ -6,6 +6,7 @@ under it either way, and one that has been trained on it has learnt to ignore it
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from overfit_lightning.engine.regularizers.grid import Grid
 
-_MAX_FEATURES, _MAX_ROWS = 1024, 512
+_MAX_FEATURES, _MAX_ROWS, _COPIES = 1024, 512, 6
 # In standard errors, and as a share of what the neighbours gain over chance.
 _INFORMATIVE, _CLEAR, _TOLERATED = 4.0, 2.0, 0.1
 
@@ -44,8 +45,9 @@ class Outcome(NamedTuple):
         return self.added > _CLEAR * self.added_error
 
 
-def outcome(inputs: Tensor, target: Tensor, grid: Grid, maps: list[Tensor]) -> Outcome:
-    """Each of ``maps`` makes a copy of the rows: it has a map for each row, or one for all."""
+def outcome(inputs: Tensor, target: Tensor, grid: Grid, *, mirrors: bool) -> Outcome:
+    """With a mirrored copy of the rows, or else with several shifted ones."""
+    maps = [grid.mirror()] if mirrors else _shifts(grid, len(inputs))
     inputs = inputs[:_MAX_ROWS].float().nan_to_num(0, 0, 0)
     rows = _features(inputs, grid)
     nearest = [_nearest(rows, rows)]
@@ -56,6 +58,12 @@ def outcome(inputs: Tensor, target: Tensor, grid: Grid, maps: list[Tensor]) -> O
     target = target[:_MAX_ROWS]
     chance, plain, moved = (_errors(target, x) for x in (at_random, places[0], with_copies))
     return Outcome(*_mean_and_error(chance - plain), *_mean_and_error(moved - plain))
+
+
+def _shifts(grid: Grid, rows: int) -> Iterator[Tensor]:
+    maps = grid.maps(only_shifts=True)
+    for copy in range(_COPIES):
+        yield maps[(_COPIES * torch.arange(rows, device="cpu") + copy) % len(maps)]
 
 
 def _features(inputs: Tensor, grid: Grid) -> Tensor:

@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from overfit_lightning.curves.strengths import Strengths
 from overfit_lightning.engine import ranks
@@ -16,16 +15,15 @@ from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.measure.extra_pass import Scores
 from overfit_lightning.engine.measure.step_values import are_classes
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
-from overfit_lightning.engine.regularizers.batch_edit import Key, items_of, with_items
+from overfit_lightning.engine.regularizers.batch_edit import items_of, with_items
 from overfit_lightning.engine.regularizers.grid import Grid
 from overfit_lightning.engine.regularizers.toolkit import Places, Toolkit
 from overfit_lightning.engine.survey import neighbours
 from overfit_lightning.engine.survey.anatomy import anatomy_of
-from overfit_lightning.engine.survey.batches import Rows, rows_of, training_batches
+from overfit_lightning.engine.survey.batches import Rows, rows_of, target_of, training_batches
 from overfit_lightning.engine.survey.layout import grid_of
 
 EDITS = ("noise", "shifts", "flips")
-_COPIES = 6
 # The model ignores a move that costs less than this share of its loss, and of what it has learnt.
 _IGNORED = 0.1
 _CHANGES_TARGETS = "validation showed that they can change the target"
@@ -123,8 +121,8 @@ class Survey:
             plain, edited = self._plain, self._loss_of(self._sample.scores(edit))
         except NotIsolatedError:
             return None
-        is_known = plain is not None and edited is not None and math.isfinite(edited - plain)
-        return edited - plain if is_known else None  # type: ignore[operator]
+        rise = math.nan if plain is None or edited is None else edited - plain
+        return rise if math.isfinite(rise) else None
 
     @cached_property
     def _rows(self) -> Rows | None:
@@ -165,7 +163,6 @@ class Survey:
         self._found.is_augmented = self._found.is_augmented or any(ranks.gather(host, is_random))
         if not all(ranks.gather(host, form == rows.form)):
             return "training batches differ in form from validation's"
-
         return "the inputs are their own targets" if self._knowledge == 0 else None
 
     def _problem_with_noise(self) -> str | None:
@@ -183,26 +180,15 @@ class Survey:
             or not all(ranks.gather(self._host, grid.holds(rows.inputs)))
         ):
             return _UNPROVEN
-        if (target := ranks.of_first_rank(self._host, _target_of(rows, grid))) is None:
+        if (target := ranks.of_first_rank(self._host, target_of(rows, grid))) is None:
             return "the batch may hold positions, masks or lengths"
-        if move == "flips":
-            maps = [grid.mirror()]
-        else:
-            every, count = grid.maps(only_shifts=True), len(rows.inputs)
-            maps = list(
-                every[torch.arange(_COPIES * count) % len(every)].view(count, _COPIES, -1).unbind(1)
-            )
-        found, has_classes = ranks.of_first_rank(
-            self._host,
-            (
-                neighbours.outcome(rows.inputs, rows.others[target], grid, maps),
-                are_classes(rows.others[target]),
-            ),
-        )
+        targets = rows.others[target]
+        found = neighbours.outcome(rows.inputs, targets, grid, mirrors=move == "flips")
+        found, has_classes = ranks.of_first_rank(self._host, (found, are_classes(targets)))
         if found.hurts and not found.is_harmless:
             return _CHANGES_TARGETS
-        # An image keeps its class under a small shift. Otherwise that has to be shown to help.
         self._found.moves_help |= found.helps
+        # An image keeps its class under a small shift. Otherwise that has to be shown to help.
         is_natural = move == "shifts" and grid.is_image and has_classes
         if found.helps or (is_natural and found.is_harmless):
             return None
@@ -215,17 +201,3 @@ class Survey:
             return False
         rise = self.rise_under(move, 1.0)
         return rise is not None and abs(rise) < _IGNORED * min(self._knowledge, loss)
-
-
-def _target_of(rows: Rows, grid: Grid) -> Key | None:
-    """The one tensor beside the inputs, if it is no map of them. Images may have numbers too."""
-
-    def are_numbers(values: Tensor) -> bool:
-        is_whole = values.ndim == 1 and not values.is_floating_point()
-        return grid.is_image and is_whole and len(values.unique()) == len(values)
-
-    keys = [key for key, x in rows.others.items() if not are_numbers(x)]
-    if len(keys) != 1:
-        return None
-    target, sides = rows.others[keys[0]], {grid.height, grid.width, grid.height * grid.width} - {1}
-    return None if target.ndim > 2 or target[0].numel() in sides else keys[0]
