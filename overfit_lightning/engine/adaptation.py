@@ -206,8 +206,7 @@ class Adaptation(MeasuringPart):
         super().release()
 
     def state_dict(self) -> dict[str, Any]:
-        dropout = self._tools.dropout
-        state: dict[str, Any] = {"bases": dict(dropout.own if dropout else {})}
+        state: dict[str, Any] = {"bases": self._tools.own_rates}
         if self._controller is not None:
             state["adaptive"] = super().state_dict() | {
                 "controller": asdict(self._controller),
@@ -222,8 +221,7 @@ class Adaptation(MeasuringPart):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._tools.dropout:
-            self._tools.dropout.own = dict(state["bases"])
+        self._tools.own_rates = state["bases"]
         if adaptive := state.get("adaptive"):
             super().load_state_dict(adaptive)
             kept = copy.deepcopy({x: adaptive[x] for x in ("controller", "findings", "tally")})

@@ -72,7 +72,6 @@ class Calibrator:
 
     def _best_factor(self, loss: str) -> float | None:
         """The low point of a parabola through three factors, if it promises enough."""
-        self._rows = 0
         middle = self._value(self._sample.scores(self._counted), loss)
         self._rows = sum(ranks.gather(self._host, self._rows))
         if middle is None or not middle > 0:

@@ -50,10 +50,8 @@ class FixedSettings(Part):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        dropout = self._tools.dropout
-        return {"own": dict(dropout.own if dropout else {}), **self._tools.state_dict()}
+        return {"own": self._tools.own_rates, **self._tools.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._tools.dropout:
-            self._tools.dropout.own = dict(state["own"])
+        self._tools.own_rates = state["own"]
         self._tools.load_state_dict(state)

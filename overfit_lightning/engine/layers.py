@@ -54,6 +54,10 @@ def biases_and_norms(model: nn.Module) -> set[int]:
     }
 
 
+def has_compiled_layers(model: nn.Module) -> bool:
+    return any(map(is_compiled, model.modules()))
+
+
 def is_compiled(layer: nn.Module) -> bool:
     """By ``torch.compile(layer)``, by ``layer.compile()``, or through a compiled method."""
     if isinstance(layer, OptimizedModule):

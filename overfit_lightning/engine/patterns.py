@@ -18,6 +18,10 @@ class Selection:
     def of(cls, include: Patterns, exclude: Patterns) -> "Selection":
         return cls(_as_tuple("include", include), _as_tuple("exclude", exclude))
 
+    @property
+    def is_default(self) -> bool:
+        return self == Selection.of("*", ())
+
     def choose(self, names: Sequence[str], what: str) -> set[str]:
         """The chosen names. ``what`` they are goes in the error if a pattern matches none."""
         for pattern in (*self.include, *self.exclude):

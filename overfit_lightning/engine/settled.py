@@ -1,7 +1,7 @@
 """What the policy's settings have been on average, and the words for that and for its trials."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from overfit_lightning.curves.advice import joined
@@ -95,10 +95,9 @@ def as_code(arguments: dict[str, Any], length: RunLength, step: int) -> str:
 def as_arguments(means: dict[str, float], places: Places, selection: Selection) -> dict[str, Any]:
     """Those of a ``FixedRegularizer`` that would do the same."""
     usual = asdict(Strengths())
-    names = (x.name for x in fields(Strengths))
     arguments: dict[str, Any] = {
         name: float(f"{means[name]:.2g}")
-        for name in names
+        for name in usual
         if abs(means.get(name, usual[name]) - usual[name]) >= _NEGLIGIBLE
     }
     is_needed = {
@@ -107,6 +106,6 @@ def as_arguments(means: dict[str, float], places: Places, selection: Selection) 
         "key": bool({"noise", "shifts", "flips"} & arguments.keys()),
         "grid": bool({"shifts", "flips"} & arguments.keys()),
     }
-    if {"dropout", "own_dropout"} & arguments.keys() and selection != Selection.of("*", ()):
+    if {"dropout", "own_dropout"} & arguments.keys() and not selection.is_default:
         arguments |= asdict(selection)
     return arguments | {name: x for name, x in vars(places).items() if x and is_needed[name]}

@@ -12,10 +12,13 @@ from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
 from overfit_lightning.engine.isolation.randomness import private_randomness
-from overfit_lightning.engine.measure.agreement import on_all_ranks
 from overfit_lightning.engine.measure.audit import RETURNED, Audit, Auditor
 from overfit_lightning.engine.measure.extra_pass import Batch, ExtraPass, Scores
-from overfit_lightning.engine.measure.train_sample import TrainSample, sample_of_fit
+from overfit_lightning.engine.measure.train_sample import (
+    TrainSample,
+    load_on_all_ranks,
+    sample_of_fit,
+)
 from overfit_lightning.engine.measure.watch import Reading
 
 OWN_ROWS = "validation_step picks its own rows or labels, whatever batch it is given"
@@ -51,10 +54,8 @@ class SampleSource:
                 return TrainSample(self._loader)
             return sample_of_fit(host, loader_index, self._rows, self._like_training)
 
-        with private_randomness(host.device):
-            self._sample = on_all_ranks(host, "the training sample could not be loaded", load)
-        # A step may talk to the other ranks, so all take the same number.
-        self._length = min(ranks.gather(host, self._sample.length))
+        failure = "the training sample could not be loaded"
+        self._sample, self._length = load_on_all_ranks(host, failure, load)
         self._drawn_for, self._source = drawn_for, source  # held, so that its id stays its own
         self._is_outdated()  # the first look is the one that later ones are compared with
 

@@ -4,7 +4,7 @@ import copy
 import math
 import random
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, suppress
 from dataclasses import fields, is_dataclass
 from itertools import islice
@@ -18,7 +18,10 @@ from torch.utils.data import DataLoader
 
 from overfit_lightning.engine.host import Host, Steps
 from overfit_lightning.engine.isolation.fence import NotIsolatedError
+from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.isolation.snapshot import Snapshot
+from overfit_lightning.engine.measure.agreement import on_all_ranks
+from overfit_lightning.engine.ranks import gather
 from overfit_lightning.engine.weights.samples import is_dense, same_values
 
 MIN_ROWS, MAX_ROWS = 512, 4096
@@ -72,6 +75,15 @@ class TrainSample:
             return _tensors_in(next(batches))
 
 
+def load_on_all_ranks(
+    host: Host, failure: str, load: Callable[[], TrainSample]
+) -> tuple[TrainSample, int]:
+    """The sample, and how many of its batches all take, since a step may talk to other ranks."""
+    with private_randomness(host.device):
+        sample = on_all_ranks(host, failure, load)
+    return sample, min(gather(host, sample.length))
+
+
 def read_aside(loader: Iterable[Any]) -> Generator[Any, None, None]:
     """Copies of a loader's batches. The loader itself, which may be in use, does not notice."""
     if isinstance(loader, Iterator):
@@ -95,9 +107,7 @@ def sample_of_fit(
     steps, length, ranks = host.steps, host.run_length(), host.world_size
     train, val = _plain_loader(steps.train_loader), steps.validation_loaders[loader_index]
     keys = _training_keys(steps, train, val, length.batches)
-    in_lists = train.batch_sampler is None and isinstance(
-        steps.row_sampler(train.sampler), data.BatchSampler
-    )
+    in_lists = _samples_lists(steps, train)
     train_size = _batch_size(train) or 1
     size = _batch_size(val) or train_size
     # Not a test of truth, which asks a stream's sampler for its length.
@@ -160,7 +170,7 @@ def one_batch_twice(host: Host) -> TrainSample:
     rows = list(keys[: _batch_size(train) or 1])
     places: dict[str, Any] = {"batch_sampler": [rows, rows]}
     if train.batch_sampler is None:
-        in_lists = isinstance(steps.row_sampler(train.sampler), data.BatchSampler)
+        in_lists = _samples_lists(steps, train)
         places = {"batch_size": None, "sampler": [rows if in_lists else rows[0]] * 2}
     return TrainSample(DataLoader(train.dataset, collate_fn=train.collate_fn, **places))
 
@@ -180,6 +190,13 @@ def _plain_loader(loader: Any) -> DataLoader[Any]:
     if builder is not DataLoader.__iter__ and not builder.__module__.startswith("torchdata."):
         raise NotIsolatedError(f"{type(loader).__name__} builds its batches in a way of its own")
     return loader
+
+
+def _samples_lists(steps: Steps, loader: DataLoader[Any]) -> bool:
+    """Whether the dataset is asked for a whole batch of rows at once."""
+    return loader.batch_sampler is None and isinstance(
+        steps.row_sampler(loader.sampler), data.BatchSampler
+    )
 
 
 def _batch_size(loader: Any) -> int | None:

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
-from overfit_lightning.engine.isolation.randomness import private_randomness
 from overfit_lightning.engine.isolation.snapshot import Snapshot
-from overfit_lightning.engine.measure.agreement import on_all_ranks
 from overfit_lightning.engine.measure.extra_pass import Batch, ExtraPass, Scores, Step
 from overfit_lightning.engine.measure.step_values import rows_in
-from overfit_lightning.engine.measure.train_sample import TrainSample, bytes_in, read_aside
+from overfit_lightning.engine.measure.train_sample import (
+    TrainSample,
+    bytes_in,
+    load_on_all_ranks,
+    read_aside,
+)
 
 _ROWS, _MAX_BATCHES, _MAX_STREAMED_BYTES = 512, 128, 2**28
 
@@ -32,15 +34,13 @@ class ValidationSample:
     def scores(
         self,
         edit: Callable[[Any], Any] = lambda batch: batch,
-        batches: int | None = None,
     ) -> Scores:
         """``edit`` gets each prepared batch."""
 
         def validation_step(batch: Any, index: int, loader: int) -> Any:
             return self._host.steps.validation_step(edit(batch), index, loader)
 
-        source = self._batches(batches)
-        return self.extra.score_validation(step=validation_step, seed=0, batches=source)
+        return self.extra.score_validation(step=validation_step, seed=0, batches=self._batches())
 
     def visit(self, step: Step, batches: int | None = None) -> None:
         """Hand the prepared batches to ``step``, with the model ready for validation."""
@@ -49,13 +49,10 @@ class ValidationSample:
             self.extra.run_fenced("validation could not start", self._host.steps.start_validation)
             self.extra.run_steps(source, step)
 
-    def _batches(self, count: int | None) -> Iterator[Batch]:
-        host = self._host
+    def _batches(self, count: int | None = None) -> Iterator[Batch]:
         if self._sample is None:
-            with private_randomness(host.device):
-                self._sample = on_all_ranks(host, "validation could not be read again", self._load)
-            # A step may talk to the other ranks, so all take the same number.
-            self._length = min(ranks.gather(host, self._sample.length))
+            failure = "validation could not be read again"
+            self._sample, self._length = load_on_all_ranks(self._host, failure, self._load)
         taken = islice(self._sample, min(count or self._length, self._length))
         return (Batch(data, self.loader) for data in taken)
 

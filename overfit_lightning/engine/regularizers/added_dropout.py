@@ -21,7 +21,6 @@ class AddedDropout(Regularizer):
         super().__init__()
         self.before: tuple[str, ...] = ()
         self._layers: dict[int, nn.Module] = {}
-        self._hooks = Patches()
 
     def attach(self, host: Host, own: dict[str, float]) -> None:
         self.place(host, self.before)
@@ -32,16 +31,16 @@ class AddedDropout(Regularizer):
         self._layers = {id(layers[x]): layers[x] for x in before if x in layers}
 
     def detach(self) -> None:
-        self._hooks.close()
+        super().detach()
         self._layers = {}
 
     def start_batch(self) -> None:
-        self._hooks.close()  # a batch that is skipped has no end
+        self.patches.close()  # a batch that is skipped has no end
         if self.strength and self._layers:
-            self._hook(self._hooks, self.strength, is_always=False)
+            self._hook(self.patches, self.strength, is_always=False)
 
     def after_batch(self, host: Host) -> None:
-        self._hooks.close()
+        self.patches.close()
 
     def switched_on(self, rate: float) -> Patches:
         """Until this is closed, the rate acts in eval mode too."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from overfit_lightning.engine.host import Host
-from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.engine.layers import has_compiled_layers
 from overfit_lightning.engine.patterns import Selection, listed
 from overfit_lightning.engine.regularizers import dropout_sites
 from overfit_lightning.engine.regularizers.dropout_layers import CpuDropout, TensorRateDropout
@@ -81,7 +81,7 @@ class Dropout(Regularizer):
                 self.patches.callback(setattr, site.layer, "__class__", nn.Dropout)
                 self._plain_layers.add(site.name)
         doubtful = [site for site in sites if site.may_be_a_record]
-        if doubtful and not (self._compiled or any(map(is_compiled, model.modules()))):
+        if doubtful and not (self._compiled or has_compiled_layers(model)):
             self._reads = self.patches.enter_context(RateReads(doubtful))
 
     def expect(self, levels: Callable[[], list[float]]) -> None:

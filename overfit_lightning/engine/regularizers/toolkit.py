@@ -49,9 +49,8 @@ class Toolkit:
     @classmethod
     def of(cls, names: Container[str], selection: Selection) -> "Toolkit":
         """With the remedies of these names. ``selection`` is of the model's dropout layers."""
-        is_optional = selection == Selection.of("*", ())
         every: dict[str, Any] = {
-            "dropout": Dropout(selection, "least", is_optional=is_optional),
+            "dropout": Dropout(selection, "least", is_optional=selection.is_default),
             "decay": (decay := Decay(GroupChoice())),
             "added_dropout": AddedDropout(),
             "sparsity": Sparsity(decay),
@@ -65,6 +64,16 @@ class Toolkit:
     @property
     def regularizers(self) -> list[Regularizer]:
         return [x for x in vars(self).values() if x is not None]
+
+    @property
+    def own_rates(self) -> dict[str, float]:
+        """Those that the model was built with, which a resumed fit may find changed."""
+        return dict(self.dropout.own if self.dropout else {})
+
+    @own_rates.setter
+    def own_rates(self, rates: dict[str, float]) -> None:
+        if self.dropout:
+            self.dropout.own = dict(rates)
 
     @property
     def has_own_dropout(self) -> bool:
@@ -112,7 +121,7 @@ class Toolkit:
             acting[name] = strength if self.can_act(name) else 0.0
         if self.dropout_rate is None:
             acting["dropout"] = 0.0
-        if not (self.dropout and any(self.dropout.own.values())):
+        if not any(self.own_rates.values()):
             acting["own_dropout"] = 1.0
         return replace(strengths, **acting)
 

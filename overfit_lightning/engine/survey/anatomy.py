@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._pytree import tree_leaves
 
 from overfit_lightning.engine.host import Host
-from overfit_lightning.engine.layers import is_compiled, layers_by_name
+from overfit_lightning.engine.layers import has_compiled_layers, layers_by_name
 from overfit_lightning.engine.measure.calls import floating_tensors, outermost_calls
 from overfit_lightning.engine.measure.step_values import are_classes
 from overfit_lightning.engine.measure.validation_sample import ValidationSample
@@ -88,7 +88,7 @@ def anatomy_of(host: Host, sample: ValidationSample) -> Anatomy:
     return Anatomy(
         names[first] if isinstance(first, nn.Linear) and _trains(first) else None,
         # A hook would have the model compiled again whenever it comes and goes.
-        () if any(map(is_compiled, host.model.modules())) else tuple(hidden),
+        () if has_compiled_layers(host.model) else tuple(hidden),
         names[last] if is_head and _are_for_classes(outputs["layer"], outputs["batch"]) else None,
     )
 
@@ -106,7 +106,7 @@ def calls_of_weighted_layers(
         if isinstance(layer, nn.Linear | _ConvNd) or (has_matrix and not (is_norm or is_container)):
             note(layer, arguments, output)
 
-    is_eager = not any(map(is_compiled, host.model.modules()))
+    is_eager = not has_compiled_layers(host.model)
     with (
         torch.compiler.set_stance("default" if is_eager else "force_eager"),
         register_module_forward_hook(hook),

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from overfit_lightning.engine import ranks
 from overfit_lightning.engine.host import Host
 from overfit_lightning.engine.isolation.randomness import RandomStreams
-from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.engine.layers import has_compiled_layers
 from overfit_lightning.engine.measure.calls import floating_tensors, outermost_calls
 from overfit_lightning.engine.measure.extra_pass import ExtraPass
 from overfit_lightning.engine.measure.train_sample import bytes_in
@@ -57,7 +57,7 @@ class Predictions:
     def recording(self) -> Iterator[None]:
         host, room = self._host, _MAX_INPUT_BYTES
         # Hooks would be compiled in, and a sharded model cannot be called on its own.
-        if any(map(is_compiled, host.model.modules())) or shards.is_spread(host.model):
+        if has_compiled_layers(host.model) or shards.is_spread(host.model):
             yield
             return
         self._attributes = attributes_of(host.model)

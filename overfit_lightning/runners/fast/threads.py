@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from overfit_lightning.engine.isolation.randomness import RandomStreams
-from overfit_lightning.engine.layers import is_compiled
+from overfit_lightning.engine.layers import has_compiled_layers
 from overfit_lightning.engine.patches import Patches
 from overfit_lightning.hosts.stand_in import NotServed
 from overfit_lightning.runners.fast.loop import ModelGroup, train_and_score
@@ -46,7 +46,7 @@ def may_run_beside_others(member: Member) -> bool:
     """No code of the user's dataset or of a compiler runs in a thread."""
     if not getattr(member.loader.dataset, "collates", False) or member.loader.num_workers:
         return False
-    return not any(map(is_compiled, member.model.modules()))
+    return not has_compiled_layers(member.model)
 
 
 def attempt_alone(group: ModelGroup) -> Attempt:
